@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ntbench.engine.model.structure import Block
+from ntbench.engine.models.model import Sublayer
 
 BackendName = Literal["cpu", "cuda"]
 # "staged" is `direct` on a staged drive that the kernel still has: the fair trial for "nvme".
@@ -26,5 +26,5 @@ class Settings:
     offload: Offload = "stream"
     context: int = 2048
     batch: int = 512
-    skipped: frozenset[Block] = frozenset()
+    skipped: frozenset[Sublayer] = frozenset()
     exact: bool = False

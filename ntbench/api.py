@@ -10,13 +10,13 @@ from ntbench.bench import comparison
 from ntbench.bench.request import Request
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import parse_size
-from ntbench.engine.decoding import generation
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.decoding import generate as generation
 from ntbench.engine.decoding.sampler import Sampling
-from ntbench.engine.decoding.speculation import open_draft, prepare_speculation, spare_context
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.decoding.speculative.speculation import open_draft, prepare_speculation, spare_context
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import BackendName, Settings, SourceName
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from ntbench.reports import page, storage
 from ntbench.reports.result import Result
 

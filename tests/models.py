@@ -3,12 +3,12 @@
 from functools import cache
 from pathlib import Path
 
+from ntbench.bench.matrix.default_model import HUB_ID
 from ntbench.common.errors import UnavailableError
 from ntbench.common.files import cache_folder
-from ntbench.engine.model.convert.importer import import_model
-from ntbench.engine.model.default import HUB_ID
-from ntbench.engine.model.shape import Shape
-from ntbench.engine.model.synth.recipes import synthesize
+from ntbench.engine.convert.importer import import_model
+from ntbench.engine.models.config import Shape
+from ntbench.engine.synth.recipes import synthesize
 from tests import needs
 
 TINY = {

@@ -8,8 +8,8 @@ from typing import Generic, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ntbench.engine.model.formats import BlockFormat
-from ntbench.engine.model.structure import Architecture
+from ntbench.engine.gguf.formats import BlockFormat
+from ntbench.engine.models.model import Architecture
 
 Floats = NDArray[np.float32]
 Product = Literal["qkv", "gate_up", "logits"]

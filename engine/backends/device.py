@@ -1,23 +1,23 @@
-"""What a GPU offers beside arithmetic: memory, uploads and fences."""
+"""What a GPU offers beside arithmetic: memory, uploads and events."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 from ntbench.engine.backends.base import Backend, Cache, Floats, Matrix, Operand, Vector, Workload
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.memory import HostBuffer
 
-Lane = Literal["upload", "compute"]
+StreamName = Literal["upload", "compute"]
 
 
-class Fence(Protocol):
-    """A point in a lane's queue of work."""
+class Event(Protocol):
+    """A point in a stream's queue of work."""
 
     def wait(self) -> None:
-        """Block this thread, without the GIL, until the lane has passed the point."""
+        """Block this thread, without the GIL, until the stream has passed the point."""
 
     def passed_s(self) -> float:
-        """Wait, and return the `time.perf_counter` of the passing. Only for timed fences."""
+        """Wait, and return the `time.perf_counter` of the passing. Only for timed events."""
 
 
 class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
@@ -29,35 +29,35 @@ class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
 
     @abstractmethod
     def upload_columns(self, values: Floats, out: Matrix, first_output: int, add: bool) -> None:
-        """Write or add the CPU's share of a product, in order with the compute lane."""
+        """Write or add the CPU's share of a product, in order with the compute stream."""
 
 
 class Device(ABC):
-    """One GPU with two lanes that run side by side. Any thread may call any method."""
+    """One GPU with two streams that run side by side. Any thread may call any method."""
 
     @abstractmethod
     def backend(self, workload: Workload) -> DeviceBackend:  # type: ignore[type-arg]
-        """A back end whose operations run on the compute lane."""
+        """A back end whose operations run on the compute stream."""
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> AbstractContextManager[int]:
-        """Exactly this much VRAM, by its address. Both lanes are drained before it is freed."""
+        """Exactly this much VRAM, by its address. Both streams are drained before it is freed."""
 
     @abstractmethod
     def pin(self, buffer: HostBuffer) -> AbstractContextManager[None]:
-        """Register host memory for uploads. Both lanes are drained before it is released."""
+        """Register host memory for uploads. Both streams are drained before it is released."""
 
     @abstractmethod
     def upload(self, device_address: int, host_address: int, size_bytes: int) -> None:
-        """Queue a copy from pinned memory on the upload lane."""
+        """Queue a copy from pinned memory on the upload stream."""
 
     @abstractmethod
-    def fence(self, lane: Lane, *, timed: bool = False) -> Fence:
-        """Mark the end of what is queued on a lane."""
+    def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:
+        """Mark the end of what is queued on a stream."""
 
     @abstractmethod
-    def hold(self, lane: Lane, until: Fence) -> None:
-        """Make a lane's later work wait for a fence, without blocking this thread."""
+    def wait_event(self, stream: StreamName, until: Event) -> None:
+        """Make a stream's later work wait for an event, without blocking this thread."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -67,5 +67,5 @@ class Device(ABC):
         """All that this process holds on the card, the CUDA context included."""
 
     @abstractmethod
-    def measure_memory_rate(self) -> float:
+    def measure_memory_bandwidth(self) -> float:
         """The card's memory bandwidth in bytes per second: the better of a plain read and a copy."""

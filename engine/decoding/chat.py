@@ -6,11 +6,11 @@ from itertools import takewhile
 
 from ntbench.common.errors import InputError
 from ntbench.engine.decoding import template
-from ntbench.engine.decoding.generation import generate
+from ntbench.engine.decoding.generate import generate
 from ntbench.engine.decoding.sampler import Sampling
-from ntbench.engine.decoding.speculation import Speculation
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.transformer import Transformer
+from ntbench.engine.decoding.speculative.speculation import Speculation
+from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
 Message = dict[str, str]
 """A "role" and a "content", as chat templates expect them."""

@@ -46,7 +46,7 @@ class Sampling:
 GREEDY = Sampling()
 
 
-def choose(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
+def sample(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
     """The token that follows `history`."""
     check_finite(logits)
     return int(scores(logits, history, sampling).argmax())

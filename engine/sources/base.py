@@ -1,20 +1,11 @@
 """What every way of reading a drive offers. A source knows nothing of tensors or CUDA."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Protocol, Self
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.memory import PAGE_BYTES
-
-
-@dataclass(frozen=True, slots=True)
-class Extent:
-    """A range of bytes in one of the model's files. It never crosses from one tensor into another."""
-
-    shard: int
-    offset: int
-    size_bytes: int
+from ntbench.engine.backends.memory import PAGE_BYTES
+from ntbench.engine.gguf.tensor import Extent
 
 
 def room_for(size_bytes: int) -> int:

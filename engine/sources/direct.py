@@ -12,8 +12,9 @@ import psutil
 
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB, round_up
-from ntbench.engine.memory import PAGE_BYTES, HostBuffer
-from ntbench.engine.sources.base import Extent, Read, Source
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
+from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.sources.base import Read, Source
 from ntbench.engine.sources.files import ModelFiles, changed_error, kernel_read_bytes, read_error
 from ntbench.engine.sources.pool import ReadPool
 

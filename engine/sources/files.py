@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ntbench.common.errors import InputError, NtbenchError
-from ntbench.engine.sources.base import Extent
+from ntbench.engine.gguf.tensor import Extent
 
 
 def kernel_read_bytes() -> int:

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ntbench.bench.cells import repeats_done
-from ntbench.bench.matrix import Task, expand
+from ntbench.bench.matrix.subjects import gather
+from ntbench.bench.matrix.tasks import Task, expand
+from ntbench.bench.matrix.work import Work, prepare
 from ntbench.bench.privacy import Scrubber
 from ntbench.bench.request import Request
-from ntbench.bench.subjects import gather
+from ntbench.bench.results.cells import repeats_done
 from ntbench.bench.testbed import describe_host, machine_key
-from ntbench.bench.work import Work, prepare
 from ntbench.common.errors import InputError
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import format_size
 from ntbench.common.version import __version__
-from ntbench.engine.budgets import resolve
+from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
 from ntbench.profiles.schema import Profile
 from ntbench.reports import result as records

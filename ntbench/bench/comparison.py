@@ -6,17 +6,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ntbench.bench import folder, jobs, peer, tokens
+from ntbench.bench import peer
 from ntbench.bench.agenda import Agenda, Say, continued, draw_up
-from ntbench.bench.cells import repeats_done
-from ntbench.bench.nvml import open_sensors
 from ntbench.bench.request import Request, complete, remember
+from ntbench.bench.results import folder, tokens
+from ntbench.bench.results.cells import repeats_done
 from ntbench.bench.runner import Rig, Runner
+from ntbench.bench.telemetry.nvml import open_sensors
 from ntbench.bench.testbed import Testbed
-from ntbench.bench.workers import OutOfTimeError, Workers
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import OutOfTimeError, Workers
 from ntbench.common.errors import MismatchError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress, silent
-from ntbench.engine.machine import find_gpu
+from ntbench.engine.planning.machine import find_gpu
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Result
 from ntbench.reports.storage import RESULT_NAME, load_result, save_result

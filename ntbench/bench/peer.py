@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ntbench.bench.forkserver import die_with
+from ntbench.bench.matrix.work import Work
 from ntbench.bench.runner import Rig
-from ntbench.bench.work import Work
+from ntbench.bench.workers.forkserver import die_with
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import format_size
-from ntbench.engine.runtime import plan_for
+from ntbench.engine.assembly import plan_for
 from ntbench.engine.settings import Settings
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Measure, Peer

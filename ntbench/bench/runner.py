@@ -5,19 +5,22 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ntbench.bench import cautions, estimate, jobs, scoring, tokens
-from ntbench.bench.cells import repeats_done, updated, with_repeat
-from ntbench.bench.nvml import GpuSensors
+from ntbench.bench import scoring
+from ntbench.bench.matrix import estimate
+from ntbench.bench.matrix.work import Work
 from ntbench.bench.privacy import Scrubber
-from ntbench.bench.repeat import ModelFile, Repeat
-from ntbench.bench.telemetry import Recorder
+from ntbench.bench.results import cautions, tokens
+from ntbench.bench.results.cells import repeats_done, updated, with_repeat
+from ntbench.bench.telemetry.nvml import GpuSensors
+from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.testbed import Route, Testbed
-from ntbench.bench.work import Work
-from ntbench.bench.workers import OutOfTimeError, Workers
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import OutOfTimeError, Workers
+from ntbench.bench.workers.repeat import ModelFile, Repeat
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress
-from ntbench.engine.decoding.skip import Skip
-from ntbench.engine.model.structure import Block
+from ntbench.engine.layer_skip.skip import Skip
+from ntbench.engine.models.model import Sublayer
 from ntbench.engine.settings import STAGED_SOURCES
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Cell, Quality
@@ -59,7 +62,7 @@ class Runner:
         self._profile = profile
         self._rig = rig
         self._slots = [Slot(work, _reopened(cell)) for work, cell in zip(works, cells, strict=True)]
-        self._skipped: dict[Hashable, frozenset[Block]] = {}
+        self._skipped: dict[Hashable, frozenset[Sublayer]] = {}
 
     @property
     def errors(self) -> list[NtbenchError]:
@@ -78,13 +81,13 @@ class Runner:
         for slot in filter(self._repeats_left, self._slots):
             try:
                 slot.route = self._rig.testbed.route(slot.work)
-                plan = slot.work.plan(slot.route.rates)
+                plan = slot.work.plan(slot.route.bandwidths)
                 if slot.cell.source in STAGED_SOURCES and not plan.tier_bytes("drive"):
                     raise UnavailableError("The model fits in memory, so this cell would not read the drive.")
             except NtbenchError as error:
                 slot.stop(error, failed=not isinstance(error, UnavailableError | InputError))
                 continue
-            slot.pace = estimate.Pace.of(slot.work, plan, slot.route.rates)
+            slot.pace = estimate.Pace.of(slot.work, plan, slot.route.bandwidths)
             slot.repeat_s = slot.pace.repeat_s(slot.work, self._profile)
 
     def remaining_s(self) -> float:
@@ -148,7 +151,7 @@ class Runner:
         return Repeat(
             model=ModelFile.of(work.model),
             settings=work.skipping(self._skipped_by(work)),
-            rates=route.rates,
+            bandwidths=route.bandwidths,
             draft=work.task.point.draft,
             prompt_ids=work.prompt_ids,
             tokens=self._profile.tokens,
@@ -165,11 +168,11 @@ class Runner:
             max(other.pace.pass_s for other in family if other.pace), self._profile
         )
 
-    def _skipped_by(self, work: Work) -> frozenset[Block]:
+    def _skipped_by(self, work: Work) -> frozenset[Sublayer]:
         point = work.task.point
         if point.skip and work.loss not in self._skipped:
             skip = Skip(fraction=point.skip, method=point.skip_method)
-            job = partial(jobs.skipped_blocks, ModelFile.of(work.model), work.untimed_settings, skip)
+            job = partial(jobs.skipped_sublayers, ModelFile.of(work.model), work.untimed_settings, skip)
             self._skipped[work.loss] = self._rig.workers.run(job, self._rig.progress)
         return self._skipped.get(work.loss, frozenset())
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ntbench.bench import jobs
-from ntbench.bench.repeat import ModelFile
-from ntbench.bench.work import Work
-from ntbench.bench.workers import Workers
+from ntbench.bench.matrix.work import Work
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import Workers
+from ntbench.bench.workers.repeat import ModelFile
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress
-from ntbench.engine.decoding import quality
-from ntbench.engine.model.structure import Block, Model
+from ntbench.engine.evaluation import quality
+from ntbench.engine.models.model import Model, Sublayer
 from ntbench.reports.result import Quality
 
 NOT_MEANINGFUL = Quality(note="not meaningful")
@@ -49,7 +49,7 @@ class Scorer:
     def __init__(
         self,
         workers: Workers,
-        skipped: Callable[[Work], frozenset[Block]],
+        skipped: Callable[[Work], frozenset[Sublayer]],
         sample_tokens: int,
         progress: Progress,
     ) -> None:

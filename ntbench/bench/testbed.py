@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ntbench.bench import jobs
+from ntbench.bench.matrix.work import Work
 from ntbench.bench.privacy import Scrubber
-from ntbench.bench.repeat import ModelFile
-from ntbench.bench.work import Work
-from ntbench.bench.workers import Workers
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import Workers
+from ntbench.bench.workers.repeat import ModelFile
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import GIB
-from ntbench.engine.model.structure import Model
-from ntbench.engine.roofline import Rates
+from ntbench.engine.models.model import Model
+from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.settings import STAGED_SOURCES, Settings, SourceName
-from ntbench.hostprep.description import describe_storage, describe_system
+from ntbench.hostprep.doctor.description import describe_storage, describe_system
 from ntbench.reports.result import Ceilings, Check, Drive, Gpu, Host, Measure, ReadTrial, Record
 
 R = TypeVar("R", bound=Record)
@@ -29,7 +29,7 @@ class Route:
 
     drives: tuple[Drive, ...]
     thermometers: tuple[Path, ...]
-    rates: Rates
+    bandwidths: Bandwidths
 
 
 def describe_host(models: Path, scrub: Scrubber) -> Host:
@@ -62,7 +62,7 @@ class Testbed:
         self._machine = machine
         self._progress = progress
         self._first_device = _device(first)
-        self._measured: dict[Path, Rates] = {}
+        self._measured: dict[Path, Bandwidths] = {}
         self._drives: dict[Hashable, tuple[Drive, Path | None]] = {}
         self._staged: dict[tuple[Path, SourceName], tuple[Hashable, ...]] = {}
         self.ceilings = known or _record(Ceilings, self._measure(first))
@@ -81,24 +81,24 @@ class Testbed:
         else:
             places = (self._add_drive(_device(model), model.paths[0]),)
         drives, thermometers = zip(*(self._drives[place] for place in places), strict=True)
-        rates = self._file_rates(work)
+        bandwidths = self._file_bandwidths(work)
         if source in STAGED_SOURCES:
-            rates = replace(rates, drive_bytes_per_s=self._staged_rate(model, source, drives))
-        return Route(drives, tuple(filter(None, thermometers)), rates)
+            bandwidths = replace(bandwidths, drive_bytes_per_s=self._staged_bandwidth(model, source, drives))
+        return Route(drives, tuple(filter(None, thermometers)), bandwidths)
 
-    def _measure(self, model: Model) -> Rates:
+    def _measure(self, model: Model) -> Bandwidths:
         if model.paths[0] not in self._measured:
             job = partial(jobs.ceilings, ModelFile.of(model), self._machine)
             self._measured[model.paths[0]] = self._workers.run(job, self._progress)
         return self._measured[model.paths[0]]
 
-    def _file_rates(self, work: Work) -> Rates:
+    def _file_bandwidths(self, work: Work) -> Bandwidths:
         """Every cell is held to the same ceilings, unless its file is on another drive."""
         shared = self.ceilings.model_dump(exclude={"reads"})
         if _device(work.model) != self._first_device:
             del shared["drive_bytes_per_s"]
         elif work.settings.offload != "auto":  # which also needs the CPU's rate on this model's weights
-            return Rates(**shared)
+            return Bandwidths(**shared)
         return replace(self._measure(work.model), **shared)
 
     def _staged_places(self, model: Model, source: SourceName) -> tuple[Hashable, ...]:
@@ -117,13 +117,15 @@ class Testbed:
             )
         return self._staged[model.paths[0], source]
 
-    def _staged_rate(self, model: Model, source: SourceName, drives: Sequence[Drive]) -> float:
+    def _staged_bandwidth(self, model: Model, source: SourceName, drives: Sequence[Drive]) -> float:
         """The best that any source has read from these drives."""
         name = " + ".join(drive.name for drive in drives)
         if not any((trial.source, trial.drive) == (source, name) for trial in self.ceilings.reads):
             job = partial(jobs.read_trial, ModelFile.of(model), source)
-            rates, cpu_s = self._workers.run(job, self._progress)
-            trial = ReadTrial(source=source, drive=name, bytes_per_s=Measure.of(rates), cpu_s_per_gb=cpu_s)
+            bandwidths, cpu_s = self._workers.run(job, self._progress)
+            trial = ReadTrial(
+                source=source, drive=name, bytes_per_s=Measure.of(bandwidths), cpu_s_per_gb=cpu_s
+            )
             self.ceilings = self.ceilings.model_copy(update={"reads": (*self.ceilings.reads, trial)})
         return max(max(trial.bytes_per_s.samples) for trial in self.ceilings.reads if trial.drive == name)
 

@@ -16,9 +16,9 @@ _CONSEQUENCE = "The kernel loses this drive until `ntbench unbind` or a reboot. 
 
 
 def _show_plan(device: str) -> None:
-    from ntbench.hostprep.binding import plan_binding
-    from ntbench.hostprep.claim import examine
-    from ntbench.hostprep.journal import path_of
+    from ntbench.hostprep.bind.binding import plan_binding
+    from ntbench.hostprep.bind.journal import path_of
+    from ntbench.hostprep.drives.claim import examine
 
     drive = examine(device, "binding")
     binding = plan_binding(drive)
@@ -49,7 +49,7 @@ def command(
 
     A boot drive, a drive in use and a drive with other data are refused, and no flag overrides that.
     """
-    from ntbench.hostprep.binding import bind
+    from ntbench.hostprep.bind.binding import bind
 
     if dry_run:
         _show_plan(device)

@@ -14,7 +14,7 @@ from ntbench.common.errors import InputError
 
 if TYPE_CHECKING:
     from ntbench.engine.decoding.chat import Conversation
-    from ntbench.engine.model.tokenizer import Tokenizer
+    from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
 _DEFAULT_CONTEXT = 4096
 
@@ -50,8 +50,8 @@ def command(
     from ntbench.cli import terminal
     from ntbench.engine.decoding.chat import Conversation, chat_prompt
     from ntbench.engine.decoding.sampler import Sampling
-    from ntbench.engine.model.loader import open_model
-    from ntbench.engine.model.tokenizer import Tokenizer
+    from ntbench.engine.models.loader import open_model
+    from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, generating.seed_or_random(seed))
     request = generating.skip_request(skip, skip_threshold, skip_method, calibration)

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ntbench.bench.folder import REPORT_NAME
+from ntbench.bench.results.folder import REPORT_NAME
 from ntbench.cli.terminal import console
 from ntbench.reports import wording
 from ntbench.reports.analysis.cells import compare_cells

@@ -8,11 +8,11 @@ import typer
 from ntbench.common.errors import RefusedError
 
 if TYPE_CHECKING:
-    from ntbench.hostprep.drives import Drive
+    from ntbench.hostprep.drives.inventory import Drive
 
 
 def describe_drive(drive: "Drive") -> str:
-    from ntbench.hostprep.drives import format_capacity
+    from ntbench.hostprep.drives.inventory import format_capacity
 
     rows = {
         "Drive": ", ".join(namespace.path for namespace in drive.namespaces),

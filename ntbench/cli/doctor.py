@@ -14,7 +14,7 @@ import typer
 from ntbench.common.errors import InputError
 
 if TYPE_CHECKING:
-    from ntbench.hostprep.diagnosis import Diagnosis
+    from ntbench.hostprep.doctor.diagnosis import Diagnosis
 
 _FORMAT_VERSION = 1
 _COLOURS = {
@@ -62,8 +62,8 @@ def _show(diagnosis: "Diagnosis") -> None:
 
 
 def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "Diagnosis":
-    from ntbench.hostprep.diagnosis import diagnose
-    from ntbench.hostprep.host import LiveHost
+    from ntbench.hostprep.doctor.diagnosis import diagnose
+    from ntbench.hostprep.host.view import LiveHost
 
     if replay and (save or models):
         raise InputError(
@@ -74,7 +74,7 @@ def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "D
         raise InputError(f"Cannot find {models}.", "Name a model, or the folder that holds your models.")
     if not replay and not save:
         return diagnose(LiveHost(models=models))
-    from ntbench.hostprep.snapshot import load_snapshot, save_snapshot
+    from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
 
     if replay:
         return diagnose(load_snapshot(replay))

@@ -18,13 +18,13 @@ from ntbench.common.sizes import MIB
 from ntbench.common.text import read_text
 
 if TYPE_CHECKING:
-    from ntbench.engine.decoding.quality import Quality
-    from ntbench.engine.decoding.skip import Skip
-    from ntbench.engine.decoding.speculation import Speculation
-    from ntbench.engine.model.structure import Block, Model
-    from ntbench.engine.model.tokenizer import Tokenizer
-    from ntbench.engine.runtime import Engine
+    from ntbench.engine.assembly import Engine
+    from ntbench.engine.decoding.speculative.speculation import Speculation
+    from ntbench.engine.evaluation.quality import Quality
+    from ntbench.engine.layer_skip.skip import Skip
+    from ntbench.engine.models.model import Model, Sublayer
     from ntbench.engine.settings import Settings
+    from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
 TEXT_LIMIT_BYTES = 4 * MIB
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -72,7 +72,7 @@ def seed_or_random(seed: int | None) -> int:
 def skip_request(
     fraction: float | None, threshold: float | None, method: MethodChoice | None, calibration: Path | None
 ) -> "Skip | None":
-    from ntbench.engine.decoding.skip import Skip
+    from ntbench.engine.layer_skip.skip import Skip
 
     if fraction is None and threshold is None:
         if method or calibration:
@@ -95,9 +95,13 @@ def start(
     model: "Model", settings: "Settings", skip: "Skip | None", draft: str | None, tree_size: int | None
 ) -> Iterator[Started]:
     from ntbench.cli import terminal
-    from ntbench.engine.decoding.skip import choose_and_price
-    from ntbench.engine.decoding.speculation import check_tree_size, open_draft, prepare_speculation
-    from ntbench.engine.runtime import open_engine
+    from ntbench.engine.assembly import open_engine
+    from ntbench.engine.decoding.speculative.speculation import (
+        check_tree_size,
+        open_draft,
+        prepare_speculation,
+    )
+    from ntbench.engine.layer_skip.skip import choose_and_price
 
     if tree_size is not None and draft is None:
         raise InputError("--tree-size has no effect without a draft.", "Add --draft MODEL, self or lookup.")
@@ -125,17 +129,17 @@ def _idle_options(engine: "Engine", draft: str | None) -> Iterator[str]:
         yield f"No weight is read from the drive, so --source {settings.source} has no effect. See --ram."
     if settings.offload != "stream" and not plan.tier_bytes("cpu"):
         yield f"There is no RAM tier beside a GPU, so --offload {settings.offload} has no effect."
-    if draft == "self" and plan.resident_blocks == plan.blocks:
+    if draft == "self" and plan.resident_sublayers == plan.sublayers:
         yield "Every layer is resident, so --draft self costs as much as the model and gains nothing."
 
 
-def _describe_skip(model: "Model", skipped: "frozenset[Block]", quality: "Quality | None") -> str:
-    from ntbench.engine.decoding.skip import skipped_share
+def _describe_skip(model: "Model", skipped: "frozenset[Sublayer]", quality: "Quality | None") -> str:
+    from ntbench.engine.layer_skip.skip import skipped_share
 
     if not skipped:
         return f"Nothing is skipped: none of the {len(model.layers)} layers fits the fraction or threshold."
     attention, ffn = (
-        {block.layer for block in skipped if block.kind == kind} for kind in ("attention", "ffn")
+        {sublayer.layer for sublayer in skipped if sublayer.kind == kind} for kind in ("attention", "ffn")
     )
     groups = {"layers": attention & ffn, "attention in": attention - ffn, "feed-forward in": ffn - attention}
     parts = [f"{name} {', '.join(map(str, sorted(layers)))}" for name, layers in groups.items() if layers]
@@ -184,7 +188,7 @@ class Tally:
 
 
 def print_text(tokenizer: "Tokenizer", passes: Iterable[list[int]]) -> None:
-    from ntbench.engine.model.tokenizer import TextStream
+    from ntbench.engine.tokenizer.tokenizer import TextStream
 
     stream = TextStream(tokenizer)
     for new in passes:

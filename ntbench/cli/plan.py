@@ -6,8 +6,8 @@ from ntbench.cli import options
 from ntbench.common.sizes import format_rate, format_size
 
 if TYPE_CHECKING:
-    from ntbench.engine.forecast import Forecast
-    from ntbench.engine.model.structure import Model
+    from ntbench.engine.models.model import Model
+    from ntbench.engine.planning.forecast import Forecast
 
 _TIER_NAMES = {"vram": "VRAM", "ram": "RAM", "cpu": "RAM, on the CPU", "drive": "Drive"}
 _STAGE_NAMES = {"drive": "the drive", "link": "the PCIe link", "vram": "VRAM", "ram": "RAM"}
@@ -26,8 +26,8 @@ def command(
 ) -> None:
     """Show where a model's weights would lie, and how fast it should run."""
     from ntbench.cli import terminal
-    from ntbench.engine.forecast import forecast
-    from ntbench.engine.model.loader import open_model
+    from ntbench.engine.models.loader import open_model
+    from ntbench.engine.planning.forecast import forecast
 
     settings = options.settings(
         backend=backend, threads=threads, vram=vram, ram=ram, offload=offload, context=context
@@ -44,7 +44,7 @@ def command(
 def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
     from dataclasses import asdict
 
-    from ntbench.engine.budgets import workload_for
+    from ntbench.engine.planning.budgets import workload_for
 
     plan, settings = forecast.plans.model, forecast.settings
     return {
@@ -57,7 +57,7 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "tier_bytes": {tier: plan.tier_bytes(tier) for tier in ("vram", "ram", "cpu", "drive")},
         "ring_bytes": {"vram": plan.vram_ring_bytes, "ram": plan.host_ring_bytes},
         "reserved_vram_bytes": forecast.plans.reserved_vram_bytes,
-        "rates": asdict(forecast.rates),
+        "rates": asdict(forecast.bandwidths),
         "stage_s": forecast.roofline.stage_s,
         "bottleneck": forecast.roofline.bottleneck,
         "roofline_tokens_per_s": 1 / forecast.roofline.pass_s,

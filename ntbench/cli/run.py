@@ -11,7 +11,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
 
 if TYPE_CHECKING:
-    from ntbench.engine.model.structure import Model
+    from ntbench.engine.models.model import Model
 
 
 def command(
@@ -51,11 +51,11 @@ def command(
 ) -> None:
     """Continue a prompt, taken as it is, with no chat template."""
     from ntbench.cli import terminal
-    from ntbench.engine.decoding.generation import generate
+    from ntbench.engine.decoding.generate import generate
     from ntbench.engine.decoding.sampler import Sampling
-    from ntbench.engine.decoding.speculation import spare_context
-    from ntbench.engine.model.loader import open_model
-    from ntbench.engine.model.tokenizer import Tokenizer
+    from ntbench.engine.decoding.speculative.speculation import spare_context
+    from ntbench.engine.models.loader import open_model
+    from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, generating.seed_or_random(seed))
     request = generating.skip_request(skip, skip_threshold, skip_method, calibration)
@@ -93,7 +93,7 @@ def command(
             "tree_size": speculation.mean_tree_size if speculation else None,
             "backend": engine.settings.backend,
             "seed": sampling.seed if sampling.temperature else None,
-            "skipped": [block._asdict() for block in sorted(engine.settings.skipped)],
+            "skipped": [sublayer._asdict() for sublayer in sorted(engine.settings.skipped)],
             "quality": started.quality and started.quality.figures(),
         }
     )

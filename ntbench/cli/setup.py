@@ -8,7 +8,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.text import printable
 
 if TYPE_CHECKING:
-    from ntbench.hostprep.setup_plan import SetupPlan
+    from ntbench.hostprep.setup.plan import SetupPlan
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -26,8 +26,8 @@ def _show(plan: "SetupPlan") -> None:
 
 def _preview() -> None:
     from ntbench.hostprep.changes import plain_user
-    from ntbench.hostprep.host import LiveHost
-    from ntbench.hostprep.setup_plan import plan_setup
+    from ntbench.hostprep.host.view import LiveHost
+    from ntbench.hostprep.setup.plan import plan_setup
 
     _show(plan := plan_setup(LiveHost(), plain_user()))
     typer.echo(
@@ -38,8 +38,8 @@ def _preview() -> None:
 
 
 def _apply() -> None:
-    from ntbench.hostprep import setup
     from ntbench.hostprep.changes import plain_user
+    from ntbench.hostprep.setup import apply as setup
 
     _show(plan := setup.apply(plain_user()))
     typer.echo(
@@ -52,7 +52,7 @@ def _apply() -> None:
 
 
 def _undo() -> None:
-    from ntbench.hostprep import setup
+    from ntbench.hostprep.setup import apply as setup
 
     edits = setup.undo()
     for edit in edits:

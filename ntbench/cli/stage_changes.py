@@ -11,15 +11,15 @@ from ntbench.cli import terminal
 from ntbench.cli.confirm import confirm_drive
 from ntbench.common.errors import InputError, RefusedError
 from ntbench.common.sizes import format_size
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.sources.staged.block_device import BlockDevice, direct_io
-from ntbench.engine.sources.staged.catalog import StagedModel, staged_models
-from ntbench.engine.sources.staged.manifest import Staging
-from ntbench.engine.sources.staged.volume import read_volume
-from ntbench.engine.sources.staged.writer import check_room, remove_model, stage_model, staged_volume
-from ntbench.hostprep.claim import Claim, claim
-from ntbench.hostprep.drives import Drive, Namespace, find_drive
-from ntbench.hostprep.host import LiveHost
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.staging.block_device import BlockDevice, direct_io
+from ntbench.engine.staging.catalog import StagedModel, staged_models
+from ntbench.engine.staging.manifest import Staging
+from ntbench.engine.staging.volume import read_volume
+from ntbench.engine.staging.writer import check_room, remove_model, stage_model, staged_volume
+from ntbench.hostprep.drives.claim import Claim, claim
+from ntbench.hostprep.drives.inventory import Drive, Namespace, find_drive
+from ntbench.hostprep.host.view import LiveHost
 
 _SHORTEST_FINGERPRINT = 6
 

@@ -12,18 +12,18 @@ from ntbench.cli import terminal
 from ntbench.common.bound_drives import marked_addresses
 from ntbench.common.errors import MismatchError, NtbenchError, UnavailableError
 from ntbench.common.sizes import format_size
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.structure import Model
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.models.model import Model
 from ntbench.engine.sources.nvme.drives import BoundDrives
-from ntbench.engine.sources.staged.block_device import open_for_reading
-from ntbench.engine.sources.staged.catalog import StagedModel, staged_models
-from ntbench.engine.sources.staged.drive import Drive
-from ntbench.engine.sources.staged.search import Survey, check_fresh
-from ntbench.engine.sources.staged.source import staged_partitions
-from ntbench.engine.sources.staged.verifier import damaged_spares, damaged_tensors
-from ntbench.engine.sources.staged.volume import read_volume
-from ntbench.hostprep.drives import find_drive
-from ntbench.hostprep.host import LiveHost
+from ntbench.engine.sources.staged import staged_partitions
+from ntbench.engine.staging.block_device import open_for_reading
+from ntbench.engine.staging.catalog import StagedModel, staged_models
+from ntbench.engine.staging.drive import Drive
+from ntbench.engine.staging.search import Survey, check_fresh
+from ntbench.engine.staging.verifier import damaged_spares, damaged_tensors
+from ntbench.engine.staging.volume import read_volume
+from ntbench.hostprep.drives.inventory import find_drive
+from ntbench.hostprep.host.view import LiveHost
 
 _MOST_NAMES = 5
 _RESTAGE = "Stage the model again: sudo ntbench stage MODEL DEVICE"

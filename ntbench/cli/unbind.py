@@ -10,7 +10,7 @@ def command(device: Device) -> None:
 
     The names that the drive had before it was bound still work here.
     """
-    from ntbench.hostprep.binding import unbind
+    from ntbench.hostprep.bind.binding import unbind
 
     drive, was_bound = unbind(device)
     if was_bound:

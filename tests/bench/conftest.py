@@ -1,8 +1,9 @@
 import pytest
 
-from ntbench.bench import comparison, jobs
+from ntbench.bench import comparison
 from ntbench.bench.request import Request
-from ntbench.bench.workers import Workers
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import Workers
 from tests.models import tiny_model
 
 SHORT = "tokens: 8\nprompt_tokens: 8\n"

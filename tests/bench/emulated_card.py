@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.emulated_gpu import EmulatedGpu
+from tests.engine.fake_gpu import FakeGpu
 
-EmulatedGpu.measure_memory_rate = lambda gpu: 900e9
-EmulatedGpu().install(pytest.MonkeyPatch())
+FakeGpu.measure_memory_bandwidth = lambda gpu: 900e9
+FakeGpu().install(pytest.MonkeyPatch())

@@ -4,13 +4,13 @@ import os
 import signal
 from dataclasses import replace
 
-from ntbench.engine import runtime
-from ntbench.engine.sources.mapped import MappedSource
+from ntbench.engine import assembly
+from ntbench.engine.sources.mmap import MmapSource
 
-_open_source = runtime.open_source
+_open_source = assembly.open_source
 
 
-class WrongRows(MappedSource):
+class WrongRows(MmapSource):
     def start(self, extent, buffer_offset):
         return super().start(replace(extent, offset=extent.offset - 34), buffer_offset)
 
@@ -23,4 +23,4 @@ def _open_faulty(name, model, files, buffer, *rest):
     return _open_source(name, model, files, buffer, *rest)
 
 
-runtime.open_source = _open_faulty
+assembly.open_source = _open_faulty

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from ntbench.bench import folder
+from ntbench.bench.results import folder
 from ntbench.common.errors import RefusedError
 
 

@@ -7,13 +7,13 @@ import pytest
 from ntbench.bench import comparison, runner
 from ntbench.common.errors import InputError, MismatchError, NtbenchError
 from ntbench.common.sizes import GIB
-from ntbench.engine import machine
+from ntbench.engine.planning import machine
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.analysis.waterfall import waterfall
 from ntbench.reports.storage import load_result
 from tests.bench import fake_nvml
 from tests.bench.conftest import by_name
-from tests.engine.emulated_gpu import EmulatedGpu
+from tests.engine.fake_gpu import FakeGpu
 from tests.models import tiny_model
 
 STREAMED = "repeats: 1\nplacement: drive\n"
@@ -145,7 +145,7 @@ def test_a_budget_too_small_for_any_cell_is_refused_and_leaves_nothing(compare, 
 
 
 def test_on_a_gpu_there_are_three_tiers_an_offload_and_sensors(compare, monkeypatch):
-    EmulatedGpu().install(monkeypatch)
+    FakeGpu().install(monkeypatch)
     gpu = replace(machine.find_gpu(), pci_address=fake_nvml.ADDRESS)
     monkeypatch.setattr(comparison, "find_gpu", lambda: gpu)
     monkeypatch.setattr(comparison, "draw_up", _with_fake_nvml(monkeypatch))

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from ntbench.bench import subjects
-from ntbench.bench.matrix import expand
+from ntbench.bench.matrix import subjects
+from ntbench.bench.matrix.subjects import Subject
+from ntbench.bench.matrix.tasks import expand
+from ntbench.bench.matrix.work import prepare
 from ntbench.bench.scoring import to_score
-from ntbench.bench.subjects import Subject
-from ntbench.bench.work import prepare
 from ntbench.common.errors import InputError, UnavailableError
 from ntbench.common.progress import silent
 from ntbench.common.sizes import GIB, MIB
-from ntbench.engine.budgets import resolve
-from ntbench.engine.model.loader import open_model
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
 from ntbench.profiles.loader import load_profile, parse_profile
 from ntbench.profiles.schema import SyntheticModel

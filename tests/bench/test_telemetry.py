@@ -4,11 +4,11 @@ import psutil
 import pynvml
 import pytest
 
-from ntbench.bench import cautions
-from ntbench.bench.disturbance import Disturbance
-from ntbench.bench.nvml import GpuReading, open_sensors
-from ntbench.bench.repeat import Pass, Sample
-from ntbench.bench.telemetry import Reading, Recorder
+from ntbench.bench.results import cautions
+from ntbench.bench.telemetry.nvml import GpuReading, open_sensors
+from ntbench.bench.telemetry.sensors import Reading, Recorder
+from ntbench.bench.workers.disturbance import Disturbance
+from ntbench.bench.workers.repeat import Pass, Sample
 from ntbench.common.sizes import GIB, MIB
 from ntbench.reports.result import Cell, Drive, ModelFacts, Settings
 from tests.bench import fake_nvml

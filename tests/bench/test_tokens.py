@@ -1,4 +1,4 @@
-from ntbench.bench import tokens
+from ntbench.bench.results import tokens
 from ntbench.reports.result import Cell, ModelFacts, Settings
 
 

@@ -3,7 +3,7 @@ import time
 import psutil
 import pytest
 
-from ntbench.bench.workers import OutOfTimeError, Workers
+from ntbench.bench.workers.pool import OutOfTimeError, Workers
 from ntbench.common.errors import InputError, NtbenchError
 from tests.bench import unruly_jobs as jobs
 

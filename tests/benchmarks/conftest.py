@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ntbench.engine.machine import find_gpu
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.synth.recipes import write_synthetic
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.planning.machine import find_gpu
+from ntbench.engine.synth.recipes import write_synthetic
 
 _LINES = pytest.StashKey[list]()
 

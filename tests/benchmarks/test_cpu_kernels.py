@@ -10,9 +10,9 @@ from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import ROW_STEP, AttentionState, WeightRows, Workload
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.backends.cpu.backend import CpuBackend
-from ntbench.engine.budgets import resolve
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
 from tests.engine.backends import blocks
 from tests.engine.backends.rig import architecture, causal
@@ -58,9 +58,9 @@ def test_one_token(benchmark, target, memory, threads, name):
     turns = []
 
     def take_turn():
-        before = kernels.measure_memory_rate(threads)
+        before = kernels.measure_memory_bandwidth(threads)
         rate = size_bytes / min(timeit.repeat(work, number=1, repeat=10))
-        turns.append((rate, rate / max(before, kernels.measure_memory_rate(threads))))
+        turns.append((rate, rate / max(before, kernels.measure_memory_bandwidth(threads))))
 
     benchmark.pedantic(take_turn, rounds=9)
     rate, share = np.median(turns, axis=0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ntbench.engine.backends.base import AttentionState
-from ntbench.engine.machine import open_gpu
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.planning.machine import open_gpu
 from tests.engine.backends import blocks
 from tests.engine.backends.rig import Rig, causal
 from tests.gpu.targets import target_on
@@ -57,14 +57,14 @@ def product_s(benchmark, card, name, tokens):
 @pytest.mark.parametrize("name", FORMATS)
 def test_one_token(benchmark, device, card, target, name):
     bytes_per_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / product_s(benchmark, card, name, 1)
-    target("share of the VRAM bandwidth", bytes_per_s / device.measure_memory_rate())
+    target("share of the VRAM bandwidth", bytes_per_s / device.measure_memory_bandwidth())
 
 
 @pytest.mark.parametrize("tokens", [8, 32, 128, 512])
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0"])
 def test_several_tokens(benchmark, device, card, target, name, tokens):
     elapsed_s = product_s(benchmark, card, name, tokens)
-    reading_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / device.measure_memory_rate()
+    reading_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / device.measure_memory_bandwidth()
     target("time over that of reading the weights", elapsed_s / reading_s)
     target("TFLOP/s", 2 * tokens * ROWS * COLUMNS / elapsed_s / 1e12)
 
@@ -85,5 +85,5 @@ def test_attention(benchmark, device, card, target, tokens, context):
     target("microseconds, with RoPE", elapsed_s * 1e6)
     target(
         "share of the VRAM bandwidth",
-        4 * context * rig.shape.kv_width / elapsed_s / device.measure_memory_rate(),
+        4 * context * rig.shape.kv_width / elapsed_s / device.measure_memory_bandwidth(),
     )

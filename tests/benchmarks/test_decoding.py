@@ -9,16 +9,16 @@ from statistics import median
 import numpy as np
 import pytest
 
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.convert.importer import import_model
 from ntbench.engine.decoding.chat import chat_prompt
-from ntbench.engine.decoding.generation import generate
-from ntbench.engine.decoding.quality import WINDOW, measure_quality, record_reference
-from ntbench.engine.decoding.skip import Skip, choose_skipped, skipped_share
-from ntbench.engine.decoding.speculation import prepare_speculation
-from ntbench.engine.model.convert.importer import import_model
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.decoding.generate import generate
+from ntbench.engine.decoding.speculative.speculation import prepare_speculation
+from ntbench.engine.evaluation.quality import WINDOW, measure_quality, record_reference
+from ntbench.engine.layer_skip.skip import Skip, choose_skipped, skipped_share
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import flat
 
 RESIDENT = Settings(context=1024)

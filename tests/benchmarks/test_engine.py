@@ -9,20 +9,20 @@ import numpy as np
 import pytest
 
 from ntbench.common.sizes import GIB
+from ntbench.engine.assembly import open_engine
 from ntbench.engine.backends.cpu import kernels
-from ntbench.engine.forecast import forecast
-from ntbench.engine.machine import open_gpu
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.rates import link_rate, measure_rates
-from ntbench.engine.roofline import predict_pass_s
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.planning.forecast import forecast
+from ntbench.engine.planning.machine import open_gpu
+from ntbench.engine.planning.probes import measure_bandwidths, pcie_bandwidth
+from ntbench.engine.planning.roofline import predict_pass_s
 from ntbench.engine.settings import Settings
-from ntbench.engine.weights import Weights
+from ntbench.engine.weights.dense import Weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 CARD = Settings(backend="cuda", vram_bytes=24 * GIB)
-ceilings = cache(lambda model: measure_rates(model, CARD))
+ceilings = cache(lambda model: measure_bandwidths(model, CARD))
 
 
 class Decoder:
@@ -50,12 +50,15 @@ def token_s(benchmark, engine, rounds):
 
 
 def judge(target, engine, elapsed_s, at_least=0):
-    rates = ceilings(engine.model)
-    roofline = engine.plan.roofline(rates)
+    bandwidths = ceilings(engine.model)
+    roofline = engine.plan.roofline(bandwidths)
     target("tokens/s", 1 / elapsed_s)
-    target(f"{roofline.bottleneck} ceiling, GB/s", getattr(rates, f"{roofline.bottleneck}_bytes_per_s") / 1e9)
+    target(
+        f"{roofline.bottleneck} ceiling, GB/s",
+        getattr(bandwidths, f"{roofline.bottleneck}_bytes_per_s") / 1e9,
+    )
     target("share of the roofline", roofline.pass_s / elapsed_s, at_least=at_least)
-    predicted_s = predict_pass_s(engine.plan.traffic, len(engine.plan.blocks), rates)
+    predicted_s = predict_pass_s(engine.plan.traffic, len(engine.plan.sublayers), bandwidths)
     target("plan --measure over measured", elapsed_s / predicted_s, at_least=0.85, at_most=1.15)
 
 
@@ -77,7 +80,7 @@ def time_calls(patch, owner, name):
     return times_s
 
 
-def profile_cpu_offload(target, engine, rates, tokens=4):
+def profile_cpu_offload(target, engine, bandwidths, tokens=4):
     """Where the host spends a token when it multiplies beside the GPU."""
     ops, decode = engine.transformer._ops, Decoder(engine.transformer)
     with pytest.MonkeyPatch.context() as patch:
@@ -94,7 +97,7 @@ def profile_cpu_offload(target, engine, rates, tokens=4):
         target(f"ms in {name}", 1e3 * sum(times_s) / tokens)
     target("products on the CPU", len(products_s) / tokens)
     in_engine = engine.plan.traffic.ram * tokens / sum(products_s)
-    target("their rate over the probe's", in_engine / rates.cpu_bytes_per_s)
+    target("their rate over the probe's", in_engine / bandwidths.cpu_bytes_per_s)
 
 
 def test_8b_resident(benchmark, target, synthetic):
@@ -142,7 +145,7 @@ def offload_times_s():
 @pytest.mark.parametrize("offload", ["stream", "cpu", "auto"])
 def test_70b_on_24_gib(benchmark, target, synthetic, offload, offload_times_s):
     model, settings = synthetic("70b", "q4_k_m"), replace(CARD, offload=offload)
-    with open_engine(model, settings, rates=ceilings(model)) as engine:
+    with open_engine(model, settings, bandwidths=ceilings(model)) as engine:
         assert not engine.plan.tier_bytes("drive"), "this needs about 24 GiB of free RAM"
         elapsed_s = offload_times_s[offload] = token_s(benchmark, engine, 6)
         judge(target, engine, elapsed_s, at_least=0.95 if offload == "stream" else 0)
@@ -178,14 +181,14 @@ def test_the_ring_uploads_as_fast_as_the_drivers_own_pinned_memory(benchmark, ta
 
     size_bytes = GIB // 4
     with open_gpu() as device:
-        ring_rate = benchmark.pedantic(link_rate, (device, HostBuffer(size_bytes)))
+        ring_rate = benchmark.pedantic(pcie_bandwidth, (device, HostBuffer(size_bytes)))
         pinned = cupy.cuda.PinnedMemory(size_bytes)
         with device.allocate(size_bytes) as address:
 
             def upload():
                 for _ in range(4):
                     device.upload(address, pinned.ptr, size_bytes)
-                device.fence("upload").wait()
+                device.record_event("upload").wait()
 
             pinned_rate = 4 * size_bytes / min(median_s(upload, 1, warm_up=0) for _ in range(5))
     target("pinned rate, GB/s", pinned_rate / 1e9)

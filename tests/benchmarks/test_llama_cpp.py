@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
 from tests.models import smollm2
 

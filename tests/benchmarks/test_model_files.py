@@ -7,8 +7,8 @@ import time
 
 import gguf
 
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.synth.recipes import synthetic_bytes, write_synthetic
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.synth.recipes import synthetic_bytes, write_synthetic
 from tests import needs
 from tests.models import tiny_model
 
@@ -38,9 +38,9 @@ def test_synth_against_the_drives_write_rate(benchmark, target, models_folder):
         f"--size={size_bytes}",
         "--output-format=json",
     ]
-    drive_rate = json.loads(subprocess.check_output(command))["jobs"][0]["write"]["bw_bytes"]
+    drive_bandwidth = json.loads(subprocess.check_output(command))["jobs"][0]["write"]["bw_bytes"]
     benchmark.pedantic(write_synthetic, [path, "8b", "Q4_K_M", 12], setup=path.unlink, rounds=3)
     path.unlink()
     rate = size_bytes / benchmark.stats.stats.median
     target("GB/s", rate / 1e9)
-    target("share of fio's rate", rate / drive_rate, at_least=0.7)
+    target("share of fio's rate", rate / drive_bandwidth, at_least=0.7)

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 from ntbench.common.sizes import KIB, MIB
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.sources.base import Extent, room_for
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.sources.base import room_for
 from ntbench.engine.sources.nvme import drives, source
-from ntbench.engine.sources.staged import writer
+from ntbench.engine.staging import writer
 from tests.engine.sources.nvme.simulator import Iommu, SimulatedDrive
-from tests.engine.sources.staged.images import Images
+from tests.engine.staging.images import Images
 from tests.models import tiny_model
 
 RING_BYTES = 256 * MIB
@@ -64,7 +65,7 @@ def two_drives(model, tmp_path, monkeypatch, one_core):
     with Images(tmp_path) as images:
         devices = [images.new(name, 64 * MIB) for name in "ab"]
         bound = {device.name: InstantDrive(device.name, device, mdts=5, mqes=1023) for device in devices}
-        monkeypatch.setattr(writer, "measure_rates", lambda *_: [1.0, 1.0])
+        monkeypatch.setattr(writer, "measure_bandwidths", lambda *_: [1.0, 1.0])
         monkeypatch.setattr(drives, "Container", lambda: Iommu(bound))
         monkeypatch.setattr(source, "marked_addresses", lambda: list(bound))
         writer.stage_model(model, devices, devices)

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from ntbench.engine.rates import probe_ring, source_rate
-from ntbench.engine.runtime import open_engine, open_source
+from ntbench.engine.assembly import open_engine, open_source
+from ntbench.engine.planning.probes import probe_ring, source_bandwidth
 from ntbench.engine.settings import Settings
 from ntbench.engine.sources.files import ModelFiles
 from tests import needs
@@ -30,7 +30,7 @@ def test_source_alone(benchmark, target, synthetic, name):
     model = synthetic("1b", "q8_0")
     ring = probe_ring(model)
     with closing(ModelFiles(model.paths)) as files, open_source(name, model, files, ring) as source:
-        target("GB/s", benchmark.pedantic(source_rate, (model, source, ring, 2.0)) / 1e9)
+        target("GB/s", benchmark.pedantic(source_bandwidth, (model, source, ring, 2.0)) / 1e9)
 
 
 def fio_rate(path, engine, block, depth):

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 from ntbench.common.sizes import GIB
-from ntbench.engine.budgets import make_plans
-from ntbench.engine.model.synth.recipes import write_synthetic
+from ntbench.engine.planning.budgets import make_plans
 from ntbench.engine.settings import Settings
+from ntbench.engine.synth.recipes import write_synthetic
 from tests.engine.shapes import seventy_b
 
 

@@ -3,15 +3,15 @@
 import statistics
 import time
 
-from ntbench.bench import jobs
-from ntbench.bench.nvml import open_sensors
-from ntbench.bench.repeat import ModelFile, Repeat
-from ntbench.bench.telemetry import Recorder
-from ntbench.bench.workers import Workers
-from ntbench.engine.budgets import resolve
-from ntbench.engine.machine import find_gpu
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.roofline import Rates
+from ntbench.bench.telemetry.nvml import open_sensors
+from ntbench.bench.telemetry.sensors import Recorder
+from ntbench.bench.workers import jobs
+from ntbench.bench.workers.pool import Workers
+from ntbench.bench.workers.repeat import ModelFile, Repeat
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.planning.budgets import resolve
+from ntbench.engine.planning.machine import find_gpu
+from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.settings import Settings
 from tests.models import smollm2
 
@@ -21,7 +21,7 @@ PAIRS = 20
 def test_telemetry_costs_under_a_percent(benchmark, target):
     """The parent's CPU time bounds the cost: at worst, every thread of the cell waits for all of it."""
     model, gpu = ModelFile.of(open_model(smollm2("q8_0"))), find_gpu()
-    repeat = Repeat(model, resolve(Settings()), Rates(), None, tuple(range(8)), 2000, 1.0, 0, False)
+    repeat = Repeat(model, resolve(Settings()), Bandwidths(), None, tuple(range(8)), 2000, 1.0, 0, False)
     ratios, shares = [], []
 
     def speed(watch):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
 from ntbench.engine.settings import Settings
 
 STREAMED = {
@@ -15,11 +15,11 @@ STREAMED = {
 
 
 def exercise(transformer):
-    """A prompt in two batches, single tokens, a pass over some of the blocks, and a tree."""
+    """A prompt in two batches, single tokens, a pass over some of the sublayers, and a tree."""
     logits = [transformer.feed(list(range(5, 5 + transformer.batch + 3)))]
     logits += [transformer.feed([token]) for token in (30, 31, 32)]
     length = transformer.length
-    logits += list(transformer.forward(transformer.embed([9]), blocks=transformer.blocks[:3]))
+    logits += list(transformer.forward(transformer.embed([9]), sublayers=transformer.sublayers[:3]))
     transformer.keep(length)
     mask = np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]], bool)
     positions = [length, length + 1, length + 1]

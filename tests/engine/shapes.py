@@ -2,8 +2,9 @@
 
 from itertools import count
 
-from ntbench.engine.model.formats import FORMATS
-from ntbench.engine.model.structure import Architecture, Layer, Model, Tensor
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.gguf.tensor import Tensor
+from ntbench.engine.models.model import Architecture, Layer, Model
 
 
 def sized_model(layers, hidden, feed_forward, vocabulary, formats=("Q4_K",), tied=False):

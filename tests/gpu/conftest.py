@@ -1,6 +1,6 @@
 import pytest
 
-from ntbench.engine.machine import find_gpu
+from ntbench.engine.planning.machine import find_gpu
 
 pytest.register_assert_rewrite("tests.engine.backends.contract")
 

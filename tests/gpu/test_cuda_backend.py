@@ -7,7 +7,7 @@ import pytest
 
 from ntbench.common.sizes import KIB
 from ntbench.engine.backends.base import ROW_STEP
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
 from tests.engine.backends.contract import BackendContract, each_format
 from tests.engine.backends.rig import AttentionRig, Rig, causal, relative_error, tree

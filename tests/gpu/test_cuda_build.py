@@ -12,7 +12,7 @@ from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda import variants
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
 from ntbench.engine.backends.cuda.variants import Card
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
 from tests import needs
 from tests.engine.backends.rig import architecture
 

@@ -8,8 +8,8 @@ from ntbench.common.errors import NtbenchError
 from ntbench.common.sizes import GIB, MIB, TIB
 from ntbench.engine.backends.base import WeightRows, Workload
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends.rig import Rig, architecture, relative_error
 from tests.gpu.targets import target_on
 
@@ -27,20 +27,20 @@ def test_a_held_lane_waits_for_another_threads_upload(device):
 
         def upload():
             device.upload(address, host.address, host.size_bytes)
-            return device.fence("upload")
+            return device.record_event("upload")
 
         with ThreadPoolExecutor(1) as thread:
-            device.hold("compute", thread.submit(upload).result())
+            device.wait_event("compute", thread.submit(upload).result())
         assert relative_error(rig.logits(hidden, weights), rig.expected_normed(hidden) @ values.T) < 1e-5
 
 
 def test_a_timed_fence_tells_the_hosts_time(device):
     before_s = time.perf_counter()
-    fence = device.fence("compute", timed=True)
-    fence.wait()
+    event = device.record_event("compute", timed=True)
+    event.wait()
     after_s = time.perf_counter()
     time.sleep(0.05)
-    assert before_s - 0.005 < fence.passed_s() < after_s + 0.005
+    assert before_s - 0.005 < event.passed_s() < after_s + 0.005
 
 
 def test_too_large_an_allocation_is_explained_and_harmless(device):

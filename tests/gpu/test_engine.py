@@ -3,10 +3,10 @@ from itertools import takewhile
 import numpy as np
 import pytest
 
-from ntbench.engine.decoding.generation import generate
-from ntbench.engine.machine import find_gpu
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.decoding.generate import generate
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.planning.machine import find_gpu
 from ntbench.engine.settings import Settings
 from tests.engine.placements import STREAMED, logits_of
 from tests.models import smollm2, tiny_model

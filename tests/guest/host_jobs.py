@@ -5,13 +5,18 @@ import signal
 from pathlib import Path
 
 from ntbench.common.staged_drive import MAGIC, PARTITION_START_BYTES
-from ntbench.hostprep.claim import claim
+from ntbench.hostprep.drives.claim import claim
 from tests.guest import agent
 
 PRELOAD = (
-    __name__, "tests.hostprep.interruptions", "ntbench.hostprep.binding", "ntbench.hostprep.diagnosis",
-    "ntbench.hostprep.setup", "ntbench.hostprep.snapshot", "ntbench.hostprep.description",
-)  # fmt: skip
+    __name__,
+    "tests.hostprep.interruptions",
+    "ntbench.hostprep.bind.binding",
+    "ntbench.hostprep.doctor.diagnosis",
+    "ntbench.hostprep.setup.apply",
+    "ntbench.hostprep.doctor.snapshot",
+    "ntbench.hostprep.doctor.description",
+)
 
 
 def hold_open(path):

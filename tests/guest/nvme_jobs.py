@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.loader import open_model
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.sources.nvme.source import open_nvme
-from ntbench.engine.sources.staged.block_device import BlockDevice
-from ntbench.engine.sources.staged.source import describe_staged, open_staged
-from ntbench.engine.sources.staged.volume import DATA_START, MANIFEST_OFFSETS
-from tests.engine.sources.staged.images import check_reads, some_extents
+from ntbench.engine.sources.staged import describe_staged, open_staged
+from ntbench.engine.staging.block_device import BlockDevice
+from ntbench.engine.staging.volume import DATA_START, MANIFEST_OFFSETS
+from tests.engine.staging.images import check_reads, some_extents
 from tests.guest import agent
 
 _SOURCES = {"nvme": open_nvme, "staged": open_staged}

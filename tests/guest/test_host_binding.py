@@ -9,7 +9,7 @@ import pytest
 from ntbench.common import bound_drives
 from ntbench.common.errors import RefusedError
 from ntbench.common.staged_drive import PARTITION_TYPE
-from ntbench.hostprep.description import describe_storage
+from ntbench.hostprep.doctor.description import describe_storage
 from tests.guest import agent, host_jobs
 from tests.hostprep import interruptions
 

@@ -11,13 +11,13 @@ import pytest
 from ntbench.common.progress import silent
 from ntbench.common.sizes import MIB
 from ntbench.common.staged_drive import PARTITION_TYPE
-from ntbench.engine.model.loader import open_model
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.sources.nvme.controller import Controller
-from ntbench.engine.sources.staged.block_device import BlockDevice
-from ntbench.engine.sources.staged.verifier import damaged_tensors
-from ntbench.engine.sources.staged.volume import DATA_START
-from ntbench.engine.sources.staged.writer import stage_model
-from tests.engine.sources.staged.images import flip_bit, models_on
+from ntbench.engine.staging.block_device import BlockDevice
+from ntbench.engine.staging.verifier import damaged_tensors
+from ntbench.engine.staging.volume import DATA_START
+from ntbench.engine.staging.writer import stage_model
+from tests.engine.staging.images import flip_bit, models_on
 from tests.guest import nvme_jobs
 from tests.guest.harness import boot
 from tests.guest.machine import Drive, Machine
@@ -47,12 +47,12 @@ PRELOAD = (
     "tests.guest.nvme_jobs",
     "ntbench.cli.stage_changes",
     "ntbench.cli.stage_inspection",
-    "ntbench.hostprep.binding",
-    "ntbench.engine.runtime",
-    "ntbench.engine.model.tokenizer",
-    "ntbench.engine.decoding.generation",
-    "ntbench.engine.decoding.skip",
-    "ntbench.engine.decoding.speculation",
+    "ntbench.hostprep.bind.binding",
+    "ntbench.engine.assembly",
+    "ntbench.engine.tokenizer.tokenizer",
+    "ntbench.engine.decoding.generate",
+    "ntbench.engine.layer_skip.skip",
+    "ntbench.engine.decoding.speculative.speculation",
 )
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from ntbench.common.files import opened
 from ntbench.common.staged_drive import MAGIC, PARTITION_TYPE
-from ntbench.hostprep.facts import Contents
-from ntbench.hostprep.probes import contents
+from ntbench.hostprep.host.facts import Contents
+from ntbench.hostprep.host.probes import contents
 from tests import needs
 
 MIB = 2**20

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ntbench.hostprep.description import describe_storage, describe_system
-from ntbench.hostprep.diagnosis import diagnose
-from ntbench.hostprep.facts import Contents, DirectRead, Nvidia, Partition, Process, UnknownError
-from ntbench.hostprep.host import LiveHost
+from ntbench.hostprep.doctor.description import describe_storage, describe_system
+from ntbench.hostprep.doctor.diagnosis import diagnose
+from ntbench.hostprep.host.facts import Contents, DirectRead, Nvidia, Partition, Process, UnknownError
+from ntbench.hostprep.host.view import LiveHost
 from tests.hostprep import boot_trees
 from tests.hostprep.trees import RTX_3090, Tree
 

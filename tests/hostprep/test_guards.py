@@ -3,11 +3,11 @@
 import pytest
 
 from ntbench.common.errors import InputError, RefusedError
-from ntbench.hostprep.diagnosis import diagnose
-from ntbench.hostprep.drives import find_drive
-from ntbench.hostprep.facts import Contents, Opener, Partition, Signature, UnknownError
-from ntbench.hostprep.guards import Cause, refusals
-from ntbench.hostprep.snapshot import load_snapshot, save_snapshot
+from ntbench.hostprep.doctor.diagnosis import diagnose
+from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
+from ntbench.hostprep.drives.guards import Cause, refusals
+from ntbench.hostprep.drives.inventory import find_drive
+from ntbench.hostprep.host.facts import Contents, Opener, Partition, Signature, UnknownError
 
 GPT = (Signature("gpt"), Signature("PMBR"))
 FS_UUID, PART_UUID = "3f1c9a52-7be0-4c11-9d55-0a8e6f2b7c41", "b7e2d1c0-55aa-4e0f-8c3d-9f1e2a3b4c5d"

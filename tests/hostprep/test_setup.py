@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError, NtbenchError, RefusedError
-from ntbench.hostprep import setup
-from ntbench.hostprep.boot.arguments import arguments_in, blockers, needed_change, rewrite
 from ntbench.hostprep.changes import User
-from ntbench.hostprep.host import LiveHost
-from ntbench.hostprep.setup_plan import LIMITS_FILE, MODULES_FILE, plan_setup
+from ntbench.hostprep.host.view import LiveHost
+from ntbench.hostprep.setup import apply as setup
+from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, needed_change, rewrite
+from ntbench.hostprep.setup.plan import LIMITS_FILE, MODULES_FILE, plan_setup
 from tests.hostprep import interruptions
 from tests.hostprep.boot_trees import (
     DEFAULTS,

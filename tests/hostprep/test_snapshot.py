@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError
 from ntbench.hostprep import records
-from ntbench.hostprep.diagnosis import diagnose
-from ntbench.hostprep.facts import Contents, Partition, Signature
-from ntbench.hostprep.snapshot import Snapshot, SnapshotHost, load_snapshot, save_snapshot
+from ntbench.hostprep.doctor.diagnosis import diagnose
+from ntbench.hostprep.doctor.snapshot import Snapshot, SnapshotHost, load_snapshot, save_snapshot
+from ntbench.hostprep.host.facts import Contents, Partition, Signature
 from tests.hostprep import boot_trees
 
 SAMPLE = Path(__file__).with_name("samples") / "snapshot-v1.json"

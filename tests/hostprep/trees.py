@@ -4,8 +4,8 @@ import itertools
 import os
 from pathlib import Path
 
-from ntbench.hostprep.facts import Card, Contents, DirectRead, Nvidia, Process, Software, UnknownError
-from ntbench.hostprep.host import LiveHost
+from ntbench.hostprep.host.facts import Card, Contents, DirectRead, Nvidia, Process, Software, UnknownError
+from ntbench.hostprep.host.view import LiveHost
 
 GIB = 2**30
 RTX_3090 = Card("NVIDIA GeForce RTX 3090", "0000:01:00.0", 24 * GIB, 256 * 2**20, 86, 4, 16, 16)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.engine.model.checkpoints import CONFIG, seeded_weights
+from tests.engine.convert.checkpoints import CONFIG, seeded_weights
 
 FOLDER = Path(__file__).parent / "data"
 TOKENS = np.random.RandomState(0).randint(0, 288, 192).tolist()

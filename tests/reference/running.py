@@ -6,10 +6,10 @@ import subprocess
 
 import numpy as np
 
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests import needs
 
 WINDOW = 128

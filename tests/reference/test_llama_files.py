@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ntbench.engine.decoding.texts import builtin_text
-from ntbench.engine.model.formats import FORMATS
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.synth.recipes import SHAPES, synthesize
+from ntbench.engine.evaluation.texts import builtin_text
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.synth.recipes import SHAPES, synthesize
 from tests.models import smollm2, tiny_model
 from tests.reference.running import llama, llama_perplexity, our_logits, our_perplexity
 
@@ -34,7 +34,7 @@ def unquantized(tmp_path_factory):
 
 
 def types_in(model):
-    return {tensor.format.name for tensor in model.reading_order(model.blocks)}
+    return {tensor.format.name for tensor in model.reading_order(model.sublayers)}
 
 
 def assert_same_perplexity(path, text, windows=2):
@@ -80,6 +80,6 @@ def test_the_synthetic_q4_k_m_mix_is_that_of_llama_quantize(tmp_path):
         synthesize(tmp_path / f"{quantization}.gguf", shape, quantization, name="Narrow")
     llama("quantize", tmp_path / "F16.gguf", tmp_path / "theirs.gguf", "Q4_K_M", 2)
     ours, theirs = (open_model(tmp_path / name) for name in ("Q4_K_M.gguf", "theirs.gguf"))
-    assert [tensor.format for tensor in ours.reading_order(ours.blocks)] == [
-        tensor.format for tensor in theirs.reading_order(theirs.blocks)
+    assert [tensor.format for tensor in ours.reading_order(ours.sublayers)] == [
+        tensor.format for tensor in theirs.reading_order(theirs.sublayers)
     ]

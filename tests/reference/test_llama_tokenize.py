@@ -7,11 +7,11 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ntbench.engine.model.byte_level import PRE_TOKENIZERS
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.sentencepiece import BYTE_PIECES, SPACE
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.model.vocabulary import PREFIX, TokenType
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.tokenizer.byte_level import PRE_TOKENIZERS
+from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES, SPACE
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
+from ntbench.engine.tokenizer.vocabulary import PREFIX, TokenType
 from tests.models import smollm2, tiny_model
 from tests.reference.running import llama_tokens
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ntbench.engine.model.convert.importer import import_model
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.convert.importer import import_model
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
-from tests.engine.model.checkpoints import seeded_weights, write_checkpoint
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
+from tests.engine.convert.checkpoints import seeded_weights, write_checkpoint
 from tests.models import smollm2
 from tests.reference.running import our_logits
 

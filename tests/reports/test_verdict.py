@@ -1,7 +1,7 @@
 import pytest
 
 from ntbench.common.sizes import GIB
-from ntbench.engine.placement import Piece, Plan
+from ntbench.engine.planning.placement import Piece, Plan
 from ntbench.reports.analysis.projections import projections, stage_bytes
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.result import Cell, DriveBytes, Gpu, Measure, Roofline, Settings, TierBytes, TokenCheck

@@ -12,7 +12,7 @@ from ntbench.common.sizes import round_up
 from ntbench.engine.backends.base import AttentionState, Backend, Batch, Floats, Product, WeightRows, Workload
 from ntbench.engine.backends.cpu import library, steps
 from ntbench.engine.backends.cpu.cache import KvCache
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.memory import HostBuffer
 
 FLOAT_BYTES = 4
 # A search over skipped blocks makes new keys without end.

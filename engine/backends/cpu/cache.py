@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cpu.steps import KEY_TILE, WIDEST_VECTOR
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.memory import HostBuffer
 
 
 class KvCache:

@@ -9,8 +9,8 @@ import numpy as np
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import Floats, WeightRows
 from ntbench.engine.backends.cpu import library, steps
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.formats import FORMATS, BlockFormat
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.formats import FORMATS, BlockFormat
 
 PROBE_BYTES = 384 * MIB
 PROBE_S = 0.2
@@ -53,7 +53,7 @@ def multiply(
     step.run(library.best())
 
 
-def measure_memory_rate(threads: int) -> float:
+def measure_memory_bandwidth(threads: int) -> float:
     """The best rate at which `threads` threads read RAM, in bytes per second.
 
     The lightest product is among the trials, so that no model can beat this ceiling.

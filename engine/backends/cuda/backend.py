@@ -13,7 +13,7 @@ from ntbench.engine.backends.base import AttentionState, Batch, Floats, Product,
 from ntbench.engine.backends.cuda.attention import Attention, placing_words
 from ntbench.engine.backends.cuda.graphs import Graphs
 from ntbench.engine.backends.cuda.launcher import Launcher
-from ntbench.engine.backends.cuda.products import Products
+from ntbench.engine.backends.cuda.matmul import Products
 from ntbench.engine.backends.cuda.sizes import ALIGNMENT, Scratch, scratch_sizes
 from ntbench.engine.backends.cuda.transfers import Transfers
 from ntbench.engine.backends.cuda.values import Matrix, Operand, Step

@@ -22,13 +22,13 @@ from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda.backend import CudaBackend
 from ntbench.engine.backends.cuda.compiler import target_for
 from ntbench.engine.backends.cuda.errors import CUDA_ERRORS, explained
-from ntbench.engine.backends.cuda.fences import EventFence, Fences
+from ntbench.engine.backends.cuda.events import CudaEvent, EventPool
 from ntbench.engine.backends.cuda.launcher import Kernels, Launcher
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES
 from ntbench.engine.backends.cuda.usage import Usage
 from ntbench.engine.backends.cuda.variants import READ_MEMORY, Card
-from ntbench.engine.backends.device import Device, Fence, Lane
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.device import Device, Event, StreamName
+from ntbench.engine.backends.memory import HostBuffer
 
 cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor = 75, 76
 _OLDEST_ARCHITECTURE = 75
@@ -77,12 +77,12 @@ class CudaDevice(Device):
         runtime.setDevice(0)
         # By default each of the card's threads is given a stack. The driver adds what a kernel really needs.
         runtime.deviceSetLimit(runtime.cudaLimitStackSize, 0)
-        self._streams: dict[Lane, int] = {}
-        for lane in ("upload", "compute"):
-            self._streams[lane] = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
-            stack.callback(runtime.streamDestroy, self._streams[lane])
+        self._streams: dict[StreamName, int] = {}
+        for stream in ("upload", "compute"):
+            self._streams[stream] = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+            stack.callback(runtime.streamDestroy, self._streams[stream])
         self._kernels = stack.enter_context(closing(Kernels(self.card)))
-        self._fences = stack.enter_context(closing(Fences()))
+        self._events = stack.enter_context(closing(EventPool()))
         stack.callback(self._drain)
 
     def backend(self, workload: Workload) -> CudaBackend:
@@ -126,12 +126,12 @@ class CudaDevice(Device):
             device_address, host_address, size_bytes, runtime.memcpyHostToDevice, self._streams["upload"]
         )
 
-    def fence(self, lane: Lane, *, timed: bool = False) -> Fence:
-        return self._fences.mark(self._streams[lane], timed)
+    def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:
+        return self._events.mark(self._streams[stream], timed)
 
-    def hold(self, lane: Lane, until: Fence) -> None:
-        assert isinstance(until, EventFence)
-        runtime.streamWaitEvent(self._streams[lane], until.event)
+    def wait_event(self, stream: StreamName, until: Event) -> None:
+        assert isinstance(until, CudaEvent)
+        runtime.streamWaitEvent(self._streams[stream], until.event)
 
     def free_bytes(self) -> int:
         return int(runtime.memGetInfo()[0])
@@ -142,7 +142,7 @@ class CudaDevice(Device):
             return self._allocated_bytes + CONTEXT_BYTES
         return counted_bytes
 
-    def measure_memory_rate(self) -> float:
+    def measure_memory_bandwidth(self) -> float:
         stream = self._streams["compute"]
         launcher = Launcher(self._kernels, stream)
         blocks = min(2 * GIB, self.free_bytes() // 2) // _READ_BLOCK_BYTES
@@ -162,7 +162,7 @@ class CudaDevice(Device):
         marks = []
         for _ in range(12):
             work()
-            marks.append(self.fence("compute", timed=True))
+            marks.append(self.record_event("compute", timed=True))
         times_s = [mark.passed_s() for mark in marks]
         return median(later - earlier for earlier, later in pairwise(times_s))
 

@@ -78,7 +78,7 @@ class Launcher:
         Only here do kernels start early, since they read their weights at once and a graph's are resident.
         """
         stream = self.stream
-        # On a stream of its own, so that another thread's fence cannot end up in the graph.
+        # On a stream of its own, so that another thread's event cannot end up in the graph.
         self.stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
         self._starts_early = self.card.overlaps_kernels
         try:

@@ -1,4 +1,4 @@
-"""Moves activations between NumPy and the card, in order with the compute lane."""
+"""Moves activations between NumPy and the card, in order with the compute stream."""
 
 import ctypes
 import struct
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.backends.cuda.launcher import Launcher
-from ntbench.engine.backends.cuda.loans import Loans
+from ntbench.engine.backends.cuda.pinned_pool import PinnedPool
 from ntbench.engine.backends.cuda.values import Matrix
 from ntbench.engine.backends.cuda.variants import PLACE, divide_up
 from ntbench.engine.backends.device import Device
@@ -21,10 +21,10 @@ _PLACE = struct.Struct("PPiiiii4x")
 
 
 class Transfers:
-    """Activations pass through one pinned buffer, which is reused once the lane has been drained."""
+    """Activations pass through one pinned buffer, which is reused once the stream has been drained."""
 
     def __init__(self, device: Device, launcher: Launcher) -> None:
-        self._loans = Loans(device)
+        self._pinned_pool = PinnedPool(device)
         self._launcher = launcher
         self._address: int = runtime.hostAlloc(STAGING_BYTES, runtime.hostAllocMapped)
         self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._address))
@@ -60,7 +60,7 @@ class Transfers:
 
     def read(self, matrix: Matrix) -> Floats:
         count, step = matrix.rows * matrix.columns, STAGING_BYTES // 4
-        if (values := self._loans.borrow(4 * count)) is not None:
+        if (values := self._pinned_pool.borrow(4 * count)) is not None:
             kind = runtime.memcpyDeviceToHost
             runtime.memcpyAsync(values.ctypes.data, matrix.address, 4 * count, kind, self._launcher.stream)
             self._drain()
@@ -75,7 +75,7 @@ class Transfers:
 
     def close(self) -> None:
         self._drain()
-        self._loans.close()
+        self._pinned_pool.close()
         runtime.freeHost(self._address)
 
     def _drain(self) -> None:

@@ -9,8 +9,8 @@ from functools import cache
 
 from ntbench.common.sizes import KIB
 from ntbench.engine.backends.cuda.sizes import HALF_COLUMN_STEP, MOST_SPLIT_TILES
-from ntbench.engine.model.formats import BlockFormat
-from ntbench.engine.model.structure import Architecture
+from ntbench.engine.gguf.formats import BlockFormat
+from ntbench.engine.models.model import Architecture
 
 WARP = 32
 UNIT = 32  # the weights that a lane decodes at once

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ntbench.common.errors import NtbenchError, UnavailableError
-from ntbench.engine.memory import PAGE_BYTES, HostBuffer
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.sources.nvme import spec
 from ntbench.engine.sources.nvme.pci import set_bus_master
 from ntbench.engine.sources.nvme.prp import LONGEST_TRANSFER_BYTES

@@ -8,14 +8,14 @@ from contextlib import ExitStack
 
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import KIB
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import ReadQueue, Segment, Transfer
 from ntbench.engine.sources.nvme.spec import IdentifyNamespace
 from ntbench.engine.sources.nvme.vfio import Container
-from ntbench.engine.sources.staged.search import Survey
-from ntbench.engine.sources.staged.volume import read_volume
+from ntbench.engine.staging.search import Survey
+from ntbench.engine.staging.volume import read_volume
 
 _BOUNCE_BYTES = 512 * KIB
 _LBADS = range(9, 13)  # blocks of 512 to 4096 bytes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntbench.engine.memory import PAGE_BYTES, HostBuffer
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.sources.nvme.vfio import Container
 
 _ENTRY_BYTES = 8

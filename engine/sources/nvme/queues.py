@@ -1,6 +1,6 @@
 """A submission queue with its completion queue. One thread at a time may use a pair."""
 
-from ntbench.engine.memory import HostBuffer
+from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.nvme.spec import COMPLETION_ENTRY_BYTES, CQE_PHASE, SUBMISSION_ENTRY, Register
 from ntbench.engine.sources.nvme.vfio import Container, Device
 

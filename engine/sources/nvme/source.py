@@ -8,17 +8,18 @@ from queue import Empty, SimpleQueue
 from ntbench.common.bound_drives import marked_addresses
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress, silent
-from ntbench.engine.memory import PAGE_BYTES, HostBuffer
-from ntbench.engine.model.structure import Model
-from ntbench.engine.sources.base import Extent, Read, Source
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
+from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.models.model import Model
+from ntbench.engine.sources.base import Read, Source
 from ntbench.engine.sources.completion import Completion
 from ntbench.engine.sources.nvme.drives import BoundDrives, Namespace
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import Transfer
-from ntbench.engine.sources.staged.catalog import Locator, StagedModel
-from ntbench.engine.sources.staged.drive import DriveDescription, describe
-from ntbench.engine.sources.staged.search import check_fresh
-from ntbench.engine.sources.staged.striping import Run
+from ntbench.engine.staging.catalog import Locator, StagedModel
+from ntbench.engine.staging.drive import DriveDescription, describe
+from ntbench.engine.staging.search import check_fresh
+from ntbench.engine.staging.striping import Run
 
 _HOW_TO_ENABLE = (
     "With a spare NVMe drive (`ntbench doctor` lists them): "

@@ -13,7 +13,7 @@ from pathlib import Path
 from ntbench.common.bound_drives import PCI_DEVICES
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import format_size, round_up
-from ntbench.engine.memory import HUGE_PAGE_BYTES, HostBuffer
+from ntbench.engine.backends.memory import HUGE_PAGE_BYTES, HostBuffer
 
 
 def _io(number: int) -> int:

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
 
 # Where a block keeps its F16 scales, and roughly the largest number that they multiply.
 SCALES = {

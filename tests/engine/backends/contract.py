@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ntbench.engine.backends.base import ROW_STEP, Batch
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
 from tests.engine.backends.rig import AttentionRig, Rig, causal, relative_error, tree
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ntbench.engine.backends.base import AttentionState, Backend, Batch, WeightRows, Workload
-from ntbench.engine.model.formats import FORMATS
-from ntbench.engine.model.structure import Architecture
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.models.model import Architecture
 from tests.engine.backends import blocks, reference
 
 

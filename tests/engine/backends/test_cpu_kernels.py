@@ -9,7 +9,7 @@ import pytest
 from ntbench.common.errors import UnavailableError
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu import kernels, library, steps
-from ntbench.engine.model.formats import FORMATS
+from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks
 from tests.engine.backends.contract import awkward_columns, each_format, each_precision
 from tests.engine.backends.rig import relative_error
@@ -123,7 +123,7 @@ def test_one_stream_is_preferred_where_linux_reports_amd():
 
 
 def test_the_memory_rate_is_that_of_some_real_ram():
-    assert 1e8 < kernels.measure_memory_rate(2) < 5e11
+    assert 1e8 < kernels.measure_memory_bandwidth(2) < 5e11
 
 
 def test_a_missing_library_says_how_to_build_it():

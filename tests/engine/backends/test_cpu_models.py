@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ntbench.engine.decoding.texts import builtin_text
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.evaluation.texts import builtin_text
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.models import smollm2, tiny_model
 
 

@@ -33,7 +33,7 @@ class TableModel:
             logits = self.forward(tokens[first : first + self.batch])
         return logits[-1]
 
-    def forward(self, tokens, *, positions=None, mask=None, outputs=1, blocks=None):
+    def forward(self, tokens, *, positions=None, mask=None, outputs=1, sublayers=None):
         start = self.length
         self.cache += tokens
         self.pass_sizes.append(len(tokens))

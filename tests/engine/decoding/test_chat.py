@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 
 from ntbench.common.errors import InputError
+from ntbench.engine.assembly import open_engine
 from ntbench.engine.decoding import template
 from ntbench.engine.decoding.chat import Conversation, chat_prompt
-from ntbench.engine.decoding.generation import generate
+from ntbench.engine.decoding.generate import generate
 from ntbench.engine.decoding.sampler import GREEDY
-from ntbench.engine.decoding.speculation import prepare_speculation
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.decoding.speculative.speculation import prepare_speculation
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import flat
 from tests.models import tiny_model
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from ntbench.cli import app
 from ntbench.common.errors import InputError, NtbenchError
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.models import tiny_model
 
 CPU = ("--backend", "cpu", "--threads", "1")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ntbench.common.errors import InputError, NtbenchError
-from ntbench.engine.decoding.sampler import GREEDY, PENALTY_WINDOW, Sampling, choose, scores
+from ntbench.engine.decoding.sampler import GREEDY, PENALTY_WINDOW, Sampling, sample, scores
 
 CHANCES = np.array([0.05, 0.5, 0.1, 0.2, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 3
@@ -30,7 +30,7 @@ def test_filters_keep_the_likeliest_tokens(limits, kept):
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 2])
 def test_draws_along_one_text_follow_the_tempered_distribution(temperature):
-    draws = [choose(LOGITS, range(length), Sampling(temperature)) for length in range(4000)]
+    draws = [sample(LOGITS, range(length), Sampling(temperature)) for length in range(4000)]
     wanted = CHANCES ** (1 / temperature)
     assert np.bincount(draws) / len(draws) == pytest.approx(wanted / wanted.sum(), abs=0.025)
 
@@ -43,13 +43,13 @@ def test_the_penalty_lowers_recent_tokens_of_either_sign_once():
 
 
 def test_a_vanishing_temperature_is_greedy():
-    assert {choose(LOGITS, [0], Sampling(1e-300, seed=seed)) for seed in range(20)} == {1}
+    assert {sample(LOGITS, [0], Sampling(1e-300, seed=seed)) for seed in range(20)} == {1}
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_logits_that_are_not_numbers_are_an_error(bad):
     with pytest.raises(NtbenchError, match="not numbers"):
-        choose(np.array([0, bad, 1], np.float32), [0], GREEDY)
+        sample(np.array([0, bad, 1], np.float32), [0], GREEDY)
 
 
 @pytest.mark.parametrize(

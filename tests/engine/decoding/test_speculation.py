@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError
-from ntbench.engine.decoding import speculation as speculation_module
-from ntbench.engine.decoding.costs import PassCost, measure_cost
-from ntbench.engine.decoding.drafts import LookupDraft, ModelDraft, TransformerDraft
-from ntbench.engine.decoding.generation import generate
-from ntbench.engine.decoding.sampler import GREEDY, Sampling, choose
-from ntbench.engine.decoding.speculation import Speculation, open_draft, prepare_speculation
-from ntbench.engine.decoding.tree import Node
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.model.tokenizer import Tokenizer
-from ntbench.engine.runtime import open_engine
+from ntbench.engine.assembly import open_engine
+from ntbench.engine.decoding.generate import generate
+from ntbench.engine.decoding.sampler import GREEDY, Sampling, sample
+from ntbench.engine.decoding.speculative import speculation as speculation_module
+from ntbench.engine.decoding.speculative.costs import PassCost, measure_cost
+from ntbench.engine.decoding.speculative.drafts import LookupDraft, ModelDraft, TransformerDraft
+from ntbench.engine.decoding.speculative.speculation import Speculation, open_draft, prepare_speculation
+from ntbench.engine.decoding.speculative.tree import Node
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import VOCABULARY, TableModel, flat
 from tests.models import tiny_model
 
@@ -106,7 +106,7 @@ def test_the_distribution_test_catches_a_lenient_acceptance_rule(monkeypatch):
             if logits[row][tree[children[0]].token] < logits[row].max() - 2:
                 break
             row = children[0]
-        return tree[row], choose(logits[row], tree[row].history(certain), sampling)
+        return tree[row], sample(logits[row], tree[row].history(certain), sampling)
 
     monkeypatch.setattr(speculation_module, "accept", lenient)
     deviation = deviation_from_the_distribution()
@@ -146,7 +146,9 @@ def test_a_draft_that_is_sure_and_wrong_is_given_less_work():
 
 
 def test_measuring_stops_once_larger_passes_cannot_pay(monkeypatch):
-    monkeypatch.setattr("ntbench.engine.decoding.costs.time_pass", lambda _, size, __: max(0.1, size / 100))
+    monkeypatch.setattr(
+        "ntbench.engine.decoding.speculative.costs.time_pass", lambda _, size, __: max(0.1, size / 100)
+    )
     cost = measure_cost(TableModel(batch=256), 256)
     assert cost.largest == 64
     assert cost.at([1, 8, 24]) == pytest.approx([0.1, 0.1, 0.24])

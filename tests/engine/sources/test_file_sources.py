@@ -7,17 +7,18 @@ import pytest
 
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.sizes import MIB
-from ntbench.engine.memory import PAGE_BYTES, HostBuffer
-from ntbench.engine.sources.base import Extent, room_for
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
+from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.sources.base import room_for
 from ntbench.engine.sources.direct import DirectSource
 from ntbench.engine.sources.files import ModelFiles
-from ntbench.engine.sources.mapped import MappedSource
+from ntbench.engine.sources.mmap import MmapSource
 
 CONTENT = random.Random(0).randbytes(12 * MIB + 1234)
 SOURCES = {
     "direct": DirectSource,
-    "mmap": lambda files, buffer: MappedSource(files, buffer, advised=False),
-    "mmap-advised": lambda files, buffer: MappedSource(files, buffer, advised=True),
+    "mmap": lambda files, buffer: MmapSource(files, buffer, advised=False),
+    "mmap-advised": lambda files, buffer: MmapSource(files, buffer, advised=True),
 }
 
 

@@ -7,19 +7,19 @@ import pytest
 
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.sizes import MIB
-from ntbench.engine.memory import HostBuffer
-from ntbench.engine.model.loader import open_model
-from ntbench.engine.sources.base import Extent
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.models.loader import open_model
 from ntbench.engine.sources.nvme import drives, source
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.drives import BoundDrives
 from ntbench.engine.sources.nvme.source import describe_nvme, open_nvme
-from ntbench.engine.sources.staged import writer
-from ntbench.engine.sources.staged.catalog import staged_models
-from ntbench.engine.sources.staged.verifier import damaged_tensors
-from ntbench.engine.sources.staged.volume import DATA_START
+from ntbench.engine.staging import writer
+from ntbench.engine.staging.catalog import staged_models
+from ntbench.engine.staging.verifier import damaged_tensors
+from ntbench.engine.staging.volume import DATA_START
 from tests.engine.sources.nvme.simulator import Iommu, SimulatedDrive
-from tests.engine.sources.staged.images import POISON, Images, check_reads, flip_bit, some_extents
+from tests.engine.staging.images import POISON, Images, check_reads, flip_bit, some_extents
 from tests.models import tiny_model
 
 
@@ -37,7 +37,7 @@ def bind(model, tmp_path, monkeypatch):
     bound = {}
     monkeypatch.setattr(drives, "Container", lambda: Iommu(bound))
     monkeypatch.setattr(source, "marked_addresses", lambda: sorted(bound))
-    monkeypatch.setattr(writer, "measure_rates", lambda volumes, _: [2.0, 1.0])
+    monkeypatch.setattr(writer, "measure_bandwidths", lambda volumes, _: [2.0, 1.0])
 
     def bind(*properties, staged=True):
         new = []

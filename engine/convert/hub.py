@@ -1,0 +1,137 @@
+"""Fetches a model into the Hugging Face cache."""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from ntbench.common.errors import InputError, NtbenchError, UnavailableError
+from ntbench.common.progress import Progress
+from ntbench.engine.convert.config import CONFIG_FILE, read_config
+from ntbench.engine.convert.documents import read_document
+from ntbench.engine.convert.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
+from ntbench.engine.convert.vocabulary import TOKENIZER_FILES
+from ntbench.engine.gguf.header import reading
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_PROBE_TIMEOUT_S = min(constants.HF_HUB_ETAG_TIMEOUT, 60)  # 10, unless the user has a slow mirror
+
+
+def fetch(hub_id: str, progress: Progress) -> Path:
+    """Return the model's folder in the cache. One that cannot be run is refused before its weights come."""
+    repository = _Repository(hub_id, progress)
+    folder = repository.required(CONFIG_FILE).parent
+    read_config(read_document(folder / CONFIG_FILE))
+    description, *companions = TOKENIZER_FILES
+    repository.required(description)
+    for name in companions:
+        repository.optional(name)
+    if not repository.optional(SINGLE_FILE):
+        repository.optional(INDEX_FILE)
+        for name in weight_files(folder):
+            repository.required(name)
+    return folder
+
+
+class _Repository:
+    def __init__(self, hub_id: str, progress: Progress) -> None:
+        self._id = hub_id
+        self._progress = progress
+        self._offline: NtbenchError | None = None
+        # The hub's own download retries for a long while before it gives up. This asks once.
+        try:
+            with self._explained():
+                hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=_PROBE_TIMEOUT_S)
+        except NtbenchError as error:
+            self._offline = error
+
+    def required(self, name: str) -> Path:
+        if path := self.optional(name):
+            return path
+        raise self._offline or InputError(
+            f"{self._id} on the Hugging Face hub has no {name}.",
+            "Only a model in safetensors, with a tokenizer.json, can be imported.",
+        )
+
+    def optional(self, name: str) -> Path | None:
+        for again in (False, True):
+            path = self._download(name, again)
+            if path is None or _is_intact(path):
+                return path
+        raise UnavailableError(
+            f"The download of {name} from {self._id} is damaged: its SHA-256 is not the hub's.",
+            "Check your connection and proxy, and try again.",
+        )
+
+    def _download(self, name: str, again: bool) -> Path | None:
+        with self._explained():
+            try:
+                path = hub.hf_hub_download(
+                    self._id,
+                    name,
+                    local_files_only=self._offline is not None,
+                    force_download=again and self._offline is None,
+                    tqdm_class=_bar_reporting_to(self._progress, f"Downloading {name}"),
+                )
+            except errors.EntryNotFoundError as error:
+                if self._offline or _status(error) == HTTPStatus.NOT_FOUND:
+                    return None
+                raise
+        return Path(path)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            fix = "Accept its licence on the hub, and sign in with `hf auth login`."
+            raise InputError(f"{self._id} is a gated model.", fix) from error
+        except Exception as error:  # the hub's HTTP and Xet libraries differ by version, as do their errors
+            unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+            if unknown or _status(error) == HTTPStatus.NOT_FOUND:
+                raise InputError(
+                    f"{self._id} is neither a folder nor a Hugging Face model with a {CONFIG_FILE}.",
+                    "Check the spelling. For a private model, sign in with `hf auth login`.",
+                ) from error
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+            raise UnavailableError(
+                f"Cannot fetch {self._id} from the Hugging Face hub: {reason}.",
+                "Check the name, your connection and your free space, or import a local folder.",
+            ) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error. A mirror's plain 404 comes wrapped as a failure to connect."""
+    while error and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _is_intact(path: Path) -> bool:
+    """The cache names a large file by its SHA-256, but checks only its length."""
+    blob = path.readlink().name if path.is_symlink() else ""
+    if not _SHA256.fullmatch(blob):
+        return True
+    with reading(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == blob
+
+
+def _bar_reporting_to(progress: Progress, task: str) -> type[tqdm]:
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"file": io.StringIO(), "disable": False}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def display(self, *arguments: Any, **options: Any) -> None:
+            if self.total:
+                progress(task, self.n, self.total)
+
+    return Bar

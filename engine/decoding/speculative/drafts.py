@@ -1,0 +1,125 @@
+"""Three ways to guess tokens: a small model, the model's resident sublayers, and the text so far."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from ntbench.engine.backends.base import Floats
+from ntbench.engine.decoding.sampler import Sampling, scores
+from ntbench.engine.decoding.speculative.tree import Node, run_nodes
+from ntbench.engine.models.model import Sublayer
+from ntbench.engine.models.transformer import Transformer
+
+Guesses = list[tuple[int, float]]
+"""Tokens, each with the estimated chance that the model chooses it."""
+
+_MOST_GUESSES = 32
+# The model takes a draft's favourite more often than the draft's own probabilities say.
+_SHARPNESS = 1.25
+_NEGLIGIBLE_LOG_CHANCE = -7.0
+_MOST_CONFIDENCE = 0.98
+_LONGEST_MATCH = 16
+_EVEN_ODDS_MATCH = 3
+
+
+class Draft(ABC):
+    """Each tree is one `guess` for its root, more for its other nodes, and `forget_tree`."""
+
+    @abstractmethod
+    def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
+        """What may follow each node, or each of the first nodes if there is no room for all."""
+
+    def read_prompt(self, prompt_ids: Sequence[int], cached: int) -> None:  # noqa: B027
+        """Start on a text whose first `cached` tokens are those of the text before."""
+
+    def forget_tree(self) -> None:  # noqa: B027
+        """Drop all that the guesses left behind."""
+
+
+class LookupDraft(Draft):
+    """Guesses that the text goes on as it did wherever its last tokens stood before."""
+
+    def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
+        return [self._continuations(node.history(certain)) for node in nodes]
+
+    @staticmethod
+    def _continuations(history: Sequence[int]) -> Guesses:
+        tokens = np.asarray(history)
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        if not len(ends):
+            return []
+        lengths = np.ones(len(ends))
+        matching = np.ones(len(ends), np.bool_)
+        for back in range(1, min(_LONGEST_MATCH, len(tokens))):
+            matching &= (ends >= back) & (tokens[ends - back] == tokens[-1 - back])
+            lengths += matching
+        followers, which = np.unique(tokens[ends + 1], return_inverse=True)
+        votes = np.bincount(which, weights=lengths**3)
+        confidence = lengths.max() / (lengths.max() + _EVEN_ODDS_MATCH)
+        return _best(followers, votes * confidence / votes.sum())
+
+
+class TransformerDraft(Draft):
+    """Runs some of a transformer's sublayers on its cache, and leaves the cache as it was: `--draft self`."""
+
+    def __init__(self, transformer: Transformer, sublayers: Sequence[Sublayer] | None) -> None:
+        self.transformer = transformer
+        self.sublayers = sublayers
+        self._cached: list[Node] = []
+
+    def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
+        nodes = nodes[: min(self.transformer.batch, self.transformer.context - self.transformer.length)]
+        if not nodes:
+            return []
+        logits = self._logits(certain, nodes)
+        self._cached += nodes
+        return [
+            _likeliest(scores(row, node.history(certain), sampling))
+            for node, row in zip(nodes, logits, strict=True)
+        ]
+
+    def forget_tree(self) -> None:
+        self.transformer.keep(self.transformer.length - len(self._cached))
+        self._cached = []
+
+    def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
+        return run_nodes(self.transformer, nodes, self._cached, self.sublayers)
+
+
+class ModelDraft(TransformerDraft):
+    """A second model, whose cache catches up with the text at each root.
+
+    The two vocabularies may differ in their unused tokens at the end.
+    """
+
+    def __init__(self, transformer: Transformer, vocabulary: int) -> None:
+        super().__init__(transformer, None)
+        self._vocabulary = vocabulary
+        self._shared = min(vocabulary, transformer.model.architecture.vocabulary)
+
+    def read_prompt(self, prompt_ids: Sequence[int], cached: int) -> None:
+        self.transformer.keep(min(cached, self.transformer.length))
+        self._catch_up(prompt_ids)
+
+    def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
+        logits = super()._logits(certain, nodes) if self._cached else self._catch_up(certain)[None]
+        if missing := self._vocabulary - self._shared:
+            return np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
+        return logits[:, : self._shared]
+
+    def _catch_up(self, tokens: Sequence[int]) -> Floats:
+        unread = tokens[self.transformer.length :]
+        return self.transformer.feed([token if token < self._shared else 0 for token in unread])
+
+
+def _likeliest(row: Floats) -> Guesses:
+    top = row.max()
+    tokens = np.flatnonzero(row > top + _NEGLIGIBLE_LOG_CHANCE / _SHARPNESS)
+    weights = np.exp((row[tokens] - top) * _SHARPNESS)
+    return _best(tokens, weights * _MOST_CONFIDENCE / max(weights.sum(), 1))
+
+
+def _best(tokens: np.ndarray, chances: np.ndarray) -> Guesses:
+    order = np.argsort(-chances)[:_MOST_GUESSES]
+    return list(zip(tokens[order].tolist(), chances[order].tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""Perplexity, KL divergence and top-1 agreement."""

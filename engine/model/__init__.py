@@ -1,1 +1,0 @@
-"""Model files: reading, checking, importing and making them."""

@@ -1,0 +1,153 @@
+"""Opens a GGUF model, and refuses whatever the forward pass would not run faithfully."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ntbench.common.text import printable
+from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
+from ntbench.engine.gguf.formats import FILE_TYPES
+from ntbench.engine.gguf.header import Header, reading, truncated
+from ntbench.engine.gguf.shards import read_shards, without_shard_number
+from ntbench.engine.gguf.tensor import Tensor
+from ntbench.engine.models.config import (
+    EMBEDDING,
+    OUTPUT_NORM,
+    ROPE_FACTORS,
+    Shape,
+    architecture_fields,
+    read_shape,
+)
+from ntbench.engine.models.model import Layer, Model
+
+SYNTHETIC_KEY = "ntbench.synthetic"
+_SAMPLE_BYTES = 4096
+_MAX_NAME_CHARACTERS = 120
+
+
+def open_model(path: str | os.PathLike[str]) -> Model:
+    """Read and check a model's headers. `path` is a GGUF file, any shard of one, or a folder with one."""
+    headers = read_shards(Path(path))
+    first = headers[0]
+    own = architecture_fields(first.fields)
+    shards = [header.tensors(index) for index, header in enumerate(headers)]
+    tensors = _by_name(headers, shards)
+    if EMBEDDING not in tensors:
+        raise damaged(first.path, f"the tensor {EMBEDDING} is missing")
+    shape = read_shape(own, tensors, vocabulary=tensors[EMBEDDING].rows)
+    _check_tensors(first.path, tensors, shape)
+    factors = _rope_factors(headers, tensors[ROPE_FACTORS]) if shape.has_rope_factors else 1.0
+    return Model(
+        name=_name(first.fields),
+        paths=tuple(header.path.absolute() for header in headers),
+        fingerprint=_fingerprint(headers, shards),
+        quantization=_quantization(first.fields, tensors),
+        synthetic=first.fields.flag(SYNTHETIC_KEY, False),
+        architecture=shape.for_engine(factors),
+        embedding=tensors[EMBEDDING],
+        layers=tuple(_layer(tensors, index, shape) for index in range(shape.layers)),
+        output_norm=tensors[OUTPUT_NORM],
+        output=tensors[shape.head],
+        metadata=first.metadata,
+    )
+
+
+def _by_name(headers: Sequence[Header], shards: Sequence[list[Tensor]]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for header, shard in zip(headers, shards, strict=True):
+        for tensor in shard:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise damaged(header.path, f"the tensor {shown(tensor.name)} appears twice")
+    return tensors
+
+
+def _check_tensors(path: Path, tensors: Mapping[str, Tensor], shape: Shape) -> None:
+    expected = shape.tensors()
+    if unused := [name for name in tensors if name not in expected]:
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise unsupported(path, f"a variant of {shape.name} with the tensor {shown(unused[0])}{more}")
+    for name, (rows, columns) in expected.items():
+        if name not in tensors:
+            raise damaged(path, f"the tensor {name} is missing")
+        found = tensors[name]
+        if (found.rows, found.columns) != (rows, columns):
+            sizes = f"{found.rows} x {found.columns}, where its settings call for {rows} x {columns}"
+            raise damaged(path, f"the tensor {name} is {sizes}")
+
+
+def _layer(tensors: Mapping[str, Tensor], index: int, shape: Shape) -> Layer:
+    def part(name: str, kind: str = "weight") -> Tensor:
+        return tensors[f"blk.{index}.{name}.{kind}"]
+
+    return Layer(
+        attention_norm=part("attn_norm"),
+        query=part("attn_q"),
+        key=part("attn_k"),
+        value=part("attn_v"),
+        output=part("attn_output"),
+        ffn_norm=part("ffn_norm"),
+        gate=part("ffn_gate"),
+        up=part("ffn_up"),
+        down=part("ffn_down"),
+        qkv_biases=(
+            (part("attn_q", "bias"), part("attn_k", "bias"), part("attn_v", "bias"))
+            if shape.qkv_biases
+            else None
+        ),
+        output_bias=part("attn_output", "bias") if shape.output_bias else None,
+        qk_norms=(part("attn_q_norm"), part("attn_k_norm")) if shape.name == "qwen3" else None,
+    )
+
+
+def _rope_factors(headers: Sequence[Header], tensor: Tensor) -> NDArray[np.float32]:
+    path = headers[tensor.shard].path
+    if tensor.format.name != "F32":
+        raise unsupported(path, f"the type {tensor.format.name} for {ROPE_FACTORS}")
+    with reading(path) as file:
+        content = os.pread(file.fileno(), tensor.size_bytes, tensor.offset)
+    if len(content) < tensor.size_bytes:
+        raise truncated(path, "it shrank while it was being read")
+    factors = np.frombuffer(content, np.float32)
+    if not (np.isfinite(factors) & (factors > 0)).all():
+        raise damaged(path, f"{ROPE_FACTORS} holds values that are not positive numbers")
+    return factors
+
+
+def _fingerprint(headers: Sequence[Header], shards: Sequence[list[Tensor]]) -> str:
+    """Hashes the headers and the middle of every tensor: fine-tunes of one model may share a header."""
+    digest = hashlib.sha256()
+    for header, tensors in zip(headers, shards, strict=True):
+        digest.update(header.digest)
+        samples = []
+        for tensor in tensors:
+            size = min(_SAMPLE_BYTES, tensor.size_bytes)
+            samples.append((tensor.offset + (tensor.size_bytes - size) // 2, size))
+        with reading(header.path) as file:
+            # Ask for all of the samples first, so that a cold drive reads them side by side.
+            for offset, size in samples:
+                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+            for offset, size in samples:
+                digest.update(os.pread(file.fileno(), size, offset))
+    return digest.hexdigest()
+
+
+def _name(fields: Fields) -> str:
+    name = fields.text("general.name", "").strip() or Path(without_shard_number(fields.path.name)).stem
+    return printable(name[:_MAX_NAME_CHARACTERS], " ", keep="")
+
+
+def _quantization(fields: Fields, tensors: Mapping[str, Tensor]) -> str:
+    """The recipe that the file names, unless its tensors belie it; else the type with the most bytes."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.format.name] += tensor.size_bytes
+    declared = fields.integer("general.file_type", -1, least=-1, most=2**32)
+    for recipe, number in FILE_TYPES.items():
+        if number == declared and any(recipe.startswith(name) for name in sizes):
+            return recipe
+    return sizes.most_common(1)[0][0]

@@ -1,0 +1,1 @@
+"""Decides where each weight is kept, and predicts the speed."""

@@ -1,0 +1,104 @@
+"""Turns a user's settings and the machine's free memory into plans."""
+
+from dataclasses import dataclass, replace
+
+from ntbench.common.errors import InputError
+from ntbench.common.sizes import MIB, format_size, round_up
+from ntbench.engine.backends.base import Workload
+from ntbench.engine.backends.cuda import sizes as cuda_sizes
+from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.planning import machine
+from ntbench.engine.planning.placement import Budget, Plan, place, resident_bytes, smallest_ring_bytes
+from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.settings import Settings
+
+# The rest is left for Python, activations and the system: pinned memory cannot be swapped out.
+_USABLE_RAM_SHARE = 0.85
+_VRAM_MARGIN_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True)
+class Plans:
+    model: Plan
+    draft: Plan | None
+    reserved_vram_bytes: int  # all that is on the card beside the model's weights and ring
+
+
+def resolve(settings: Settings) -> Settings:
+    """Fill in the back end, threads and budgets. A budget is a bound, so it is cut to what is free."""
+    gpu = None if settings.backend == "cpu" else machine.find_gpu()
+    if gpu:
+        machine.require_cupy(gpu)
+    elif settings.backend == "cuda" or (settings.backend is None and settings.vram_bytes is not None):
+        raise machine.no_gpu_error("--backend cuda" if settings.backend else "--vram")
+    return replace(
+        settings,
+        backend="cuda" if gpu else "cpu",
+        threads=settings.threads or machine.usable_cores(),
+        vram_bytes=_at_most(settings.vram_bytes, usable_vram_bytes(gpu)) if gpu else None,
+        ram_bytes=_at_most(settings.ram_bytes, usable_ram_bytes()),
+    )
+
+
+def usable_ram_bytes() -> int:
+    return int(_USABLE_RAM_SHARE * machine.free_ram_bytes())
+
+
+def usable_vram_bytes(gpu: machine.Gpu) -> int:
+    return max(0, gpu.free_bytes - _VRAM_MARGIN_BYTES)
+
+
+def workload_for(model: Model, settings: Settings) -> Workload:
+    context = min(settings.context, model.architecture.context)
+    return Workload(model.architecture, context, min(settings.batch, context), settings.exact)
+
+
+def make_plans(model: Model, settings: Settings, bandwidths: Bandwidths | None, draft: Model | None) -> Plans:
+    """Plan for settings whose budgets are all given. A draft is wholly resident, and is served first."""
+    assert settings.ram_bytes is not None
+    sublayers = tuple(sublayer for sublayer in model.sublayers if sublayer not in settings.skipped)
+    ring_bytes = smallest_ring_bytes(model.reading_order(sublayers))
+    draft_bytes = resident_bytes(draft.reading_order(draft.sublayers)) if draft else 0
+    if settings.vram_bytes is None:
+        _require("RAM", settings.ram_bytes, {"the draft": draft_bytes, "a ring": ring_bytes})
+        budget, reserved = Budget(None, settings.ram_bytes - draft_bytes), 0
+        draft_budget = Budget(None, draft_bytes)
+    else:
+        needs = {"the CUDA context": cuda_sizes.CONTEXT_BYTES, **_working_vram(model, sublayers, settings)}
+        if draft:
+            needs["the draft"] = draft_bytes + sum(_working_vram(draft, draft.sublayers, settings).values())
+        _require("VRAM", settings.vram_bytes, {**needs, "a ring": ring_bytes})
+        _require("RAM", settings.ram_bytes, {"a ring": ring_bytes})
+        reserved = sum(needs.values())
+        budget = Budget(settings.vram_bytes - reserved, settings.ram_bytes)
+        draft_budget = Budget(draft_bytes, settings.ram_bytes)
+    budget = replace(budget, resident_share=settings.resident_share, ram_share=settings.ram_share)
+    return Plans(
+        place(model, sublayers, budget, settings.offload, bandwidths),
+        replace(place(draft, draft.sublayers, draft_budget), holds_embedding=False) if draft else None,
+        reserved,
+    )
+
+
+def _at_most(wanted_bytes: int | None, free_bytes: int) -> int:
+    return free_bytes if wanted_bytes is None else min(wanted_bytes, free_bytes)
+
+
+def _working_vram(model: Model, sublayers: tuple[Sublayer, ...], settings: Settings) -> dict[str, int]:
+    workload = workload_for(model, settings)
+    caches = sum(sublayer.kind == "attention" for sublayer in sublayers)
+    return {
+        f"a KV cache of {workload.context} tokens": caches * workload.cache_bytes,
+        "activations": cuda_sizes.working_bytes(workload),
+    }
+
+
+def _require(memory: str, budget_bytes: int, needs: dict[str, int]) -> None:
+    if budget_bytes < sum(needs.values()):
+        parts = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
+        least = f"--{memory.lower()} {round_up(sum(needs.values()), MIB) // MIB}M"
+        raise InputError(
+            f"A {memory} budget of {format_size(budget_bytes)} is too small for any plan. "
+            f"It must hold {parts}.",
+            f"Give at least {least}, and make sure that this much is free.",
+        )

@@ -1,0 +1,122 @@
+"""A plan with its expected speed, for this machine or for one that is only described."""
+
+from dataclasses import dataclass, replace
+
+from ntbench.common.errors import UnavailableError
+from ntbench.common.progress import Progress, silent
+from ntbench.common.sizes import format_size
+from ntbench.engine.backends.cpu import kernels
+from ntbench.engine.models.model import Model
+from ntbench.engine.planning import machine
+from ntbench.engine.planning.budgets import Plans, make_plans, usable_ram_bytes, usable_vram_bytes
+from ntbench.engine.planning.probes import (
+    cached_gpu_bandwidths,
+    cpu_bandwidth,
+    drive_bandwidth,
+    measure_bandwidths,
+)
+from ntbench.engine.planning.roofline import Bandwidths, Roofline, predict_pass_s
+from ntbench.engine.settings import Settings
+
+# What uploads and plain VRAM reads reach, on a card that has not been measured.
+_SHARE_OF_RATED_PCIE = 0.85
+_SHARE_OF_RATED_VRAM = 0.92
+_RTX_3090 = machine.Gpu("RTX 3090 on PCIe 4.0 x16", 0, 0, 31.5e9, 936e9)
+_QUICK_DRIVE_PROBE_S = 0.15
+_BEST_CASE = (
+    "With the CPU multiplying beside the GPU, the prediction is a best case: it leaves out the hand-overs "
+    "between them. `ntbench compare` measures the real speed."
+)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    settings: Settings  # with the back end and the budgets filled in
+    plans: Plans
+    bandwidths: Bandwidths
+    roofline: Roofline
+    predicted_pass_s: float
+    notes: tuple[str, ...]  # where the bandwidths come from, and what this machine lacks
+
+
+def forecast(model: Model, settings: Settings, *, measure: bool, progress: Progress = silent) -> Forecast:
+    """Without `measure` this takes about a second, and makes no CUDA context.
+
+    Budgets are taken as given, so that one can ask about hardware that is not here.
+    """
+    gpu = None if settings.backend == "cpu" else machine.find_gpu()
+    settings, notes = _fill_in(settings, gpu)
+    if measure:
+        bandwidths = measure_bandwidths(model, settings, progress)
+        notes.append("All bandwidths were measured just now.")
+    else:
+        gpu_bandwidths, origin = _gpu_bandwidths(settings, gpu)
+        bandwidths = _probe_host(model, settings, gpu_bandwidths)
+        notes.append(origin)
+    plans = make_plans(model, settings, bandwidths, None)
+    plan = plans.model
+    if plan.traffic.drive and not bandwidths.drive_bytes_per_s:
+        notes.append("The model's file system has no direct I/O, so the speeds leave the drive out.")
+    if plan.on_gpu and plan.traffic.ram:
+        notes.append(_BEST_CASE)
+    predicted_s = predict_pass_s(plan.traffic, len(plan.sublayers), bandwidths)
+    return Forecast(settings, plans, bandwidths, plan.roofline(bandwidths), predicted_s, tuple(notes))
+
+
+def _fill_in(settings: Settings, gpu: machine.Gpu | None) -> tuple[Settings, list[str]]:
+    on_gpu = gpu or settings.backend == "cuda" or settings.vram_bytes is not None
+    if on_gpu and not gpu and settings.vram_bytes is None:
+        raise machine.no_gpu_error("--backend cuda without --vram")
+    free = {"RAM": usable_ram_bytes(), "VRAM": usable_vram_bytes(gpu) if gpu else None}
+    given = {"RAM": settings.ram_bytes, "VRAM": settings.vram_bytes}
+    budgets = {memory: free[memory] if size is None else size for memory, size in given.items()}
+    notes = [
+        f"Only {format_size(usable)} of {memory} is usable here now; a run would keep to that."
+        for memory, usable in free.items()
+        if usable is not None and (budgets[memory] or 0) > usable
+    ]
+    filled = replace(
+        settings,
+        backend="cuda" if on_gpu else "cpu",
+        threads=settings.threads or machine.usable_cores(),
+        vram_bytes=budgets["VRAM"],
+        ram_bytes=budgets["RAM"],
+    )
+    return filled, notes
+
+
+def _probe_host(model: Model, settings: Settings, bandwidths: Bandwidths) -> Bandwidths:
+    """Add the bandwidths of the drive and the CPU, where the plan will use them."""
+    assert settings.threads
+    plan = make_plans(model, replace(settings, offload="stream"), None, None).model
+    if plan.traffic.drive:
+        bandwidths = replace(bandwidths, drive_bytes_per_s=drive_bandwidth(model, _QUICK_DRIVE_PROBE_S))
+    if not plan.on_gpu or settings.offload != "stream":
+        ram_rate = kernels.measure_memory_bandwidth(settings.threads)
+        bandwidths = replace(
+            bandwidths, ram_bytes_per_s=ram_rate, cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
+        )
+    return bandwidths
+
+
+def _gpu_bandwidths(settings: Settings, gpu: machine.Gpu | None) -> tuple[Bandwidths, str]:
+    """The link's and the VRAM's bandwidths, and where they come from."""
+    if settings.backend == "cpu":
+        return Bandwidths(), "The bandwidths come from short probes; --measure takes longer and is steadier."
+    if gpu and (remembered := cached_gpu_bandwidths(gpu)):
+        return remembered, "The link and VRAM bandwidths were measured earlier; --measure times them again."
+    card = gpu or _RTX_3090
+    if not card.rated_pcie_bytes_per_s or not card.rated_vram_bytes_per_s:
+        raise UnavailableError(
+            f"The driver does not tell the bandwidths of the {card.name}.", "Add --measure."
+        )
+    bandwidths = Bandwidths(
+        link_bytes_per_s=_SHARE_OF_RATED_PCIE * card.rated_pcie_bytes_per_s,
+        vram_bytes_per_s=_SHARE_OF_RATED_VRAM * card.rated_vram_bytes_per_s,
+    )
+    if gpu:
+        return (
+            bandwidths,
+            "The link and VRAM bandwidths are estimated from the card's rating; --measure times them.",
+        )
+    return bandwidths, f"There is no GPU here: the link and VRAM bandwidths are assumed, for an {card.name}."

@@ -1,0 +1,246 @@
+"""The planner: a pure function from tensor sizes and budgets to the tier of every row of weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from ntbench.common.sizes import MIB
+from ntbench.engine.backends.base import ROW_STEP
+from ntbench.engine.backends.memory import PAGE_BYTES
+from ntbench.engine.gguf.tensor import Extent, Tensor
+from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.planning.roofline import Bandwidths, Roofline, Traffic, cpu_share
+from ntbench.engine.settings import Offload
+from ntbench.engine.sources.base import room_for
+
+# "cpu" is RAM that the CPU multiplies in place beside a GPU. Without a GPU, "ram" is the resident tier.
+Tier = Literal["vram", "ram", "cpu", "drive"]
+
+_LARGEST_RING_BYTES = 256 * MIB
+_PIECES_IN_RING = 8
+# A ring is at most this part of its budget, and of the bytes that a pass streams through it.
+_RING_SHARE = 1 / 8
+_PADDING_BYTES = 2 * PAGE_BYTES  # the most that a piece takes beyond its size, in any memory
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    tensor: Tensor
+    first_row: int
+    rows: int
+    tier: Tier
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.tensor.row_bytes
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(
+            self.tensor.shard, self.tensor.offset + self.first_row * self.tensor.row_bytes, self.size_bytes
+        )
+
+    def split(self, size_bytes: float) -> tuple["Piece", "Piece"]:
+        """The most rows that fit a size, and the rest. Either may have no rows."""
+        rows = (
+            self.rows
+            if size_bytes >= self.size_bytes
+            else int(size_bytes) // self.tensor.row_bytes // ROW_STEP * ROW_STEP
+        )
+        return replace(self, rows=rows), replace(self, first_row=self.first_row + rows, rows=self.rows - rows)
+
+    def cut_for(self, ring_bytes: int) -> Iterator["Piece"]:
+        """Parts that are small enough for several to be in a ring at once."""
+        limit = max(ring_bytes // _PIECES_IN_RING, ROW_STEP * self.tensor.row_bytes)
+        rest = self
+        while rest.rows:
+            part, rest = rest.split(limit)
+            yield part
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that is left for weights and rings."""
+
+    vram_bytes: int | None  # None: there is no GPU
+    ram_bytes: int
+    resident_share: float = 1.0
+    ram_share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    on_gpu: bool
+    sublayers: tuple[Sublayer, ...]
+    pieces: tuple[Piece, ...]  # in the order of the pass
+    resident_sublayers: tuple[Sublayer, ...]
+    vram_ring_bytes: int
+    host_ring_bytes: int
+    staging_bytes: int  # the host buffer that fills the VRAM tier, freed before the RAM tier is made
+    holds_embedding: bool  # whether the embedding table has RAM of its own, or rows are fetched from the file
+
+    @property
+    def resident_tier(self) -> Tier:
+        return "vram" if self.on_gpu else "ram"
+
+    @cached_property
+    def pass_bytes(self) -> int:
+        return _total(self.pieces)
+
+    def tier_bytes(self, tier: Tier) -> int:
+        return _total([piece for piece in self.pieces if piece.tier == tier])
+
+    @property
+    def traffic(self) -> Traffic:
+        drive, cpu = self.tier_bytes("drive"), self.tier_bytes("cpu")
+        if not self.on_gpu:
+            return Traffic(drive=drive, link=0, vram=0, ram=self.pass_bytes)
+        return Traffic(drive=drive, link=drive + self.tier_bytes("ram"), vram=self.pass_bytes - cpu, ram=cpu)
+
+    def roofline(self, bandwidths: Bandwidths) -> Roofline:
+        return Roofline.of(self.traffic, bandwidths)
+
+
+def smallest_ring_bytes(tensors: Sequence[Tensor]) -> int:
+    """Room for two of the largest piece that cannot be cut. No plan that streams can do with less."""
+    return 2 * max(room_for(min(tensor.rows, ROW_STEP) * tensor.row_bytes) for tensor in tensors)
+
+
+def resident_bytes(tensors: Sequence[Tensor]) -> int:
+    """The budget that keeps all these tensors resident."""
+    return sum(tensor.size_bytes + _PADDING_BYTES for tensor in tensors)
+
+
+def place(
+    model: Model,
+    sublayers: Sequence[Sublayer],
+    budget: Budget,
+    offload: Offload = "stream",
+    bandwidths: Bandwidths | None = None,
+) -> Plan:
+    """Fill the fastest tier first. Each budget must be at least `smallest_ring_bytes`.
+
+    Every weight is read once a pass, so any byte is worth as much as any other. What matters is that
+    the tiers alternate through the pass, which lets the drive, the link and the processor work at once.
+    """
+    tensors = model.reading_order(sublayers)
+    pass_bytes = sum(tensor.size_bytes for tensor in tensors)
+    smallest_ring = smallest_ring_bytes(tensors)
+
+    def ring_for(budget_bytes: int, streamed_bytes: float) -> int:
+        wanted = int(min(_LARGEST_RING_BYTES, _RING_SHARE * min(budget_bytes, streamed_bytes)))
+        return max(smallest_ring, wanted - wanted % PAGE_BYTES)
+
+    def fill(budget_bytes: int, wanted_bytes: int, pieces: int, share: float) -> tuple[int, int]:
+        """The bytes of weights that a memory holds, and its ring for the rest."""
+        room = budget_bytes - pieces * _PADDING_BYTES
+        allowed = int(min(room, share * pass_bytes))
+        if wanted_bytes <= max(allowed, 0):
+            return wanted_bytes, 0
+        ring = ring_for(budget_bytes, wanted_bytes - max(allowed, 0))
+        return max(0, min(allowed, room - ring)), ring
+
+    on_gpu = budget.vram_bytes is not None
+    resident: Tier = "vram" if on_gpu else "ram"
+    first_budget = budget.ram_bytes if budget.vram_bytes is None else budget.vram_bytes
+    capacity, first_ring = fill(first_budget, pass_bytes, len(tensors), budget.resident_share)
+    groups = [*(model.matrices(sublayer) for sublayer in sublayers), (model.output,)]
+    pieces = _cut(_place_resident(groups, capacity, resident), first_ring)
+    host_ring = first_ring
+    if on_gpu:
+        streamed = _in_tier(pieces, "drive")
+        capacity, host_ring = fill(budget.ram_bytes, _total(streamed), len(streamed), budget.ram_share)
+        pieces = _top_up(_spread(pieces, "drive", "ram", capacity), "drive", "ram", capacity)
+        pieces = _cut(pieces, host_ring)
+        pieces = _spread(pieces, "ram", "cpu", _cpu_bytes(pieces, offload, bandwidths))
+
+    streamed_tensors = {piece.tensor.name for piece in pieces if piece.tier != resident}
+    in_ram = _in_tier(pieces, "ram", "cpu")
+    spare_ram = budget.ram_bytes - _total(in_ram) - len(in_ram) * _PADDING_BYTES
+    already_held = model.output == model.embedding and not on_gpu
+    return Plan(
+        on_gpu=on_gpu,
+        sublayers=tuple(sublayers),
+        pieces=tuple(pieces),
+        resident_sublayers=tuple(
+            sublayer
+            for sublayer in sublayers
+            if streamed_tensors.isdisjoint(tensor.name for tensor in model.matrices(sublayer))
+        ),
+        vram_ring_bytes=first_ring if on_gpu else 0,
+        host_ring_bytes=host_ring,
+        staging_bytes=ring_for(budget.ram_bytes, pass_bytes) if on_gpu else 0,
+        holds_embedding=not (host_ring or already_held) and resident_bytes([model.embedding]) <= spare_ram,
+    )
+
+
+def _total(pieces: Sequence[Piece]) -> int:
+    return sum(piece.size_bytes for piece in pieces)
+
+
+def _in_tier(pieces: Sequence[Piece], *tiers: Tier) -> list[Piece]:
+    return [piece for piece in pieces if piece.tier in tiers]
+
+
+def _cut(pieces: Sequence[Piece], ring_bytes: int) -> list[Piece]:
+    return [
+        part for piece in pieces for part in (piece.cut_for(ring_bytes) if piece.tier == "drive" else [piece])
+    ]
+
+
+def _evenly(sizes: Sequence[int], capacity: int) -> set[int]:
+    """Choose sizes that fit a capacity, spaced evenly: each is taken once its stretch has earned it."""
+    total, passed, taken = sum(sizes), 0, 0
+    chosen = set()
+    for index, size in enumerate(sizes):
+        passed += size
+        if (taken + size) * total <= capacity * passed:
+            chosen.add(index)
+            taken += size
+    return chosen
+
+
+def _top_up(pieces: Sequence[Piece], old: Tier, new: Tier, capacity: int) -> list[Piece]:
+    """Spend what is left of a tier's capacity on more rows, splitting tensors where it must."""
+    left = capacity - _total(_in_tier(pieces, new))
+    result = []
+    for piece in pieces:
+        moved, rest = piece.split(left if piece.tier == old else 0)
+        left -= moved.size_bytes
+        result += [part for part in (replace(moved, tier=new), rest) if part.rows]
+    return result
+
+
+def _spread(pieces: Sequence[Piece], old: Tier, new: Tier, capacity: int) -> list[Piece]:
+    candidates = [index for index, piece in enumerate(pieces) if piece.tier == old]
+    chosen = {
+        candidates[index] for index in _evenly([pieces[index].size_bytes for index in candidates], capacity)
+    }
+    return [replace(piece, tier=new) if index in chosen else piece for index, piece in enumerate(pieces)]
+
+
+def _place_resident(groups: Sequence[Sequence[Tensor]], capacity: int, tier: Tier) -> list[Piece]:
+    """The output head first, then whole sublayers: together they make a model that can draft on its own."""
+    *sublayer_sizes, head_size = (sum(tensor.size_bytes for tensor in group) for group in groups)
+    head_fits = head_size <= capacity
+    chosen = _evenly(sublayer_sizes, capacity - head_size if head_fits else capacity)
+    if head_fits:
+        chosen.add(len(sublayer_sizes))
+    pieces = [
+        Piece(tensor, 0, tensor.rows, tier if index in chosen else "drive")
+        for index, group in enumerate(groups)
+        for tensor in group
+    ]
+    return _top_up(pieces, "drive", tier, capacity)
+
+
+def _cpu_bytes(pieces: Sequence[Piece], offload: Offload, bandwidths: Bandwidths | None) -> int:
+    ram_bytes = _total(_in_tier(pieces, "ram"))
+    if offload == "stream" or not ram_bytes:
+        return 0
+    if offload == "cpu":
+        return ram_bytes
+    if bandwidths is None:
+        raise ValueError("an automatic offload needs rates")
+    return int(ram_bytes * cpu_share(ram_bytes, _total(_in_tier(pieces, "drive")), bandwidths))

@@ -1,0 +1,194 @@
+"""Measures the ceilings that a roofline is drawn from."""
+
+import json
+import math
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from ntbench.common.errors import NtbenchError, UnavailableError
+from ntbench.common.files import cache_folder, write_atomically
+from ntbench.common.progress import Progress, silent
+from ntbench.common.sizes import MIB
+from ntbench.engine.backends.base import WeightRows
+from ntbench.engine.backends.cpu import kernels
+from ntbench.engine.backends.device import Device
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.models.model import Model
+from ntbench.engine.planning import machine
+from ntbench.engine.planning.budgets import resolve
+from ntbench.engine.planning.machine import Gpu, open_gpu
+from ntbench.engine.planning.placement import Piece, smallest_ring_bytes
+from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.settings import Settings
+from ntbench.engine.sources.base import Source
+from ntbench.engine.sources.direct import DirectSource
+from ntbench.engine.sources.files import ModelFiles
+from ntbench.engine.weights.loading import fill_ram
+from ntbench.engine.weights.ring import Prefetcher
+
+PROBE_BYTES = 256 * MIB
+# Request sizes and depths. A drive's ceiling is the best of them.
+_DRIVE_SETTINGS = ((4 * MIB, 8), (1 * MIB, 32), (8 * MIB, 16))
+_DRIVE_PROBE_S = 0.7
+_REPEATS = 5
+
+
+def measure_bandwidths(model: Model, settings: Settings, progress: Progress = silent) -> Bandwidths:
+    """Measure the drive that holds the model, the RAM and, on CUDA, the link and the VRAM."""
+    settings = resolve(settings)
+    assert settings.threads
+    task, steps = "Measuring this machine's ceilings", len(_DRIVE_SETTINGS) + 2
+    drive_bandwidths = []
+    for step, (request_bytes, depth) in enumerate(_DRIVE_SETTINGS):
+        progress(task, step, steps)
+        drive_bandwidths.append(drive_bandwidth(model, _DRIVE_PROBE_S, request_bytes, depth) or 0.0)
+    progress(task, steps - 2, steps)
+    bandwidths = Bandwidths(
+        drive_bytes_per_s=max(drive_bandwidths) or None,
+        ram_bytes_per_s=kernels.measure_memory_bandwidth(settings.threads),
+        cpu_bytes_per_s=cpu_bandwidth(model, settings.threads),
+    )
+    progress(task, steps - 1, steps)
+    if settings.backend == "cuda":
+        with open_gpu() as device:
+            bandwidths = replace(
+                bandwidths,
+                link_bytes_per_s=pcie_bandwidth(device),
+                vram_bytes_per_s=device.measure_memory_bandwidth(),
+            )
+        _remember_gpu_rates(bandwidths)
+    progress(task, steps, steps)
+    return bandwidths
+
+
+def _gpu_rates_path(gpu: Gpu) -> Path:
+    identity = f"{gpu.name} {gpu.pci_address} {gpu.rated_pcie_bytes_per_s}"
+    return cache_folder() / "rates" / f"{zlib.crc32(identity.encode()):08x}.json"
+
+
+def _remember_gpu_rates(bandwidths: Bandwidths) -> None:
+    if gpu := machine.find_gpu():
+        with suppress(NtbenchError):  # a cache that cannot be written costs only a better forecast
+            write_atomically(
+                _gpu_rates_path(gpu), json.dumps([bandwidths.link_bytes_per_s, bandwidths.vram_bytes_per_s])
+            )
+
+
+def cached_gpu_bandwidths(gpu: Gpu) -> Bandwidths | None:
+    """The link and VRAM bandwidths that were last measured for this card in this slot."""
+    with suppress(OSError, ValueError, TypeError):
+        link, vram = map(float, json.loads(_gpu_rates_path(gpu).read_bytes()))
+        if 0 < link < math.inf and 0 < vram < math.inf:
+            return Bandwidths(link_bytes_per_s=link, vram_bytes_per_s=vram)
+    return None
+
+
+def offload_bandwidths(model: Model, settings: Settings, device: Device) -> Bandwidths:
+    """Just the two bandwidths by which `offload="auto"` splits the RAM tier."""
+    assert settings.threads
+    return Bandwidths(
+        link_bytes_per_s=pcie_bandwidth(device), cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
+    )
+
+
+def drive_bandwidth(
+    model: Model, duration_s: float, request_bytes: int = 4 * MIB, depth: int = 8
+) -> float | None:
+    """The rate of direct reads of the model's weights, or None where the file system has none."""
+    ring = probe_ring(model)
+    with closing(ModelFiles(model.paths)) as files:
+        try:
+            source = DirectSource(files, ring, request_bytes=request_bytes, depth=depth)
+        except UnavailableError:
+            return None
+        with source:
+            return source_bandwidth(model, source, ring, duration_s)
+
+
+def probe_ring(model: Model) -> HostBuffer:
+    tensors = model.reading_order(model.sublayers)
+    wanted_bytes = min(PROBE_BYTES, sum(tensor.size_bytes for tensor in tensors) // 2)
+    ring = HostBuffer(max(wanted_bytes, smallest_ring_bytes(tensors)))
+    ring.touch()
+    return ring
+
+
+def source_bandwidth(model: Model, source: Source, ring: HostBuffer, duration_s: float) -> float:
+    """The rate at which a source delivers the model's weights when nothing else is done with them."""
+    whole = (Piece(tensor, 0, tensor.rows, "drive") for tensor in model.reading_order(model.sublayers))
+    pieces = cycle(part for piece in whole for part in piece.cut_for(ring.size_bytes))
+    began_s = time.perf_counter()
+    reads = Prefetcher(
+        pieces, ring.size_bytes, lambda piece, offset: (piece, source.start(piece.extent, offset))
+    )
+    read_bytes = 0
+    while True:
+        piece, read = reads.take()
+        read.wait()
+        read_bytes += piece.size_bytes
+        if time.perf_counter() - began_s > duration_s:
+            break
+        reads.release()
+    for piece, read in reads.stop():
+        read.wait()
+        read_bytes += piece.size_bytes
+    return read_bytes / (time.perf_counter() - began_s)
+
+
+def pcie_bandwidth(device: Device, memory: HostBuffer | None = None) -> float:
+    """The rate of uploads from pinned memory."""
+    host = memory or HostBuffer(PROBE_BYTES)
+    host.touch()
+    with device.pin(host), device.allocate(host.size_bytes) as address:
+
+        def upload_four_times() -> None:
+            for _ in range(4):
+                device.upload(address, host.address, host.size_bytes)
+            device.record_event("upload").wait()
+
+        return 4 * host.size_bytes / _best_time_s(upload_four_times)
+
+
+def cpu_bandwidth(model: Model, threads: int) -> float:
+    """The rate at which the CPU's kernels multiply one token by a sample of the model's weights."""
+    tensors = model.reading_order(model.sublayers)
+    bytes_by_kind: Counter[tuple[str, int]] = Counter()
+    for tensor in tensors:
+        bytes_by_kind[tensor.format.name, tensor.columns] += tensor.size_bytes
+    [(commonest, _)] = bytes_by_kind.most_common(1)
+    pieces, left_bytes = [], PROBE_BYTES
+    for tensor in tensors:
+        piece, _ = Piece(tensor, 0, tensor.rows, "ram").split(left_bytes)
+        if piece.rows and (tensor.format.name, tensor.columns) == commonest:
+            pieces.append(piece)
+            left_bytes -= piece.size_bytes
+    with closing(ModelFiles(model.paths)) as files:
+        _memory, addresses = fill_ram(pieces, files, lambda size_bytes: None)
+    columns = pieces[0].tensor.columns
+    x = np.random.default_rng(0).standard_normal((1, columns), np.float32)
+    out = np.empty((1, max(piece.rows for piece in pieces)), np.float32)
+
+    def multiply_by_all() -> None:
+        for piece, address in addresses.items():
+            kernels.multiply(
+                x, [WeightRows(address, piece.tensor.format, piece.rows, columns, 0)], out, threads
+            )
+
+    return (PROBE_BYTES - left_bytes) / _best_time_s(multiply_by_all)
+
+
+def _best_time_s(work: Callable[[], None]) -> float:
+    times_s = []
+    for _ in range(_REPEATS):
+        began_s = time.perf_counter()
+        work()
+        times_s.append(time.perf_counter() - began_s)
+    return min(times_s)

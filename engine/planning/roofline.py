@@ -1,0 +1,82 @@
+"""The least time that a pass can take, and the time that we expect it to take."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Stage = Literal["drive", "link", "vram", "ram"]
+
+# What the CUDA kernels reach beside the card's bandwidth: a share of it, and a fixed cost for each
+# sublayer's small kernels. Both are fitted to the H100 figures in docs/performance.md.
+_KERNEL_EFFICIENCY = 0.82
+_SUBLAYER_OVERHEAD_S = 5.5e-6
+
+
+@dataclass(frozen=True)
+class Bandwidths:
+    """A machine's ceilings. None: it has no such part, or the part was not measured."""
+
+    drive_bytes_per_s: float | None = None
+    ram_bytes_per_s: float | None = None
+    link_bytes_per_s: float | None = None
+    vram_bytes_per_s: float | None = None
+    cpu_bytes_per_s: float | None = None  # the CPU's kernels on this model's weights; no ceiling
+
+
+class Traffic(NamedTuple):
+    """The bytes that one pass moves through each stage. "ram" counts what the CPU multiplies."""
+
+    drive: int
+    link: int
+    vram: int
+    ram: int
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The stages run side by side, so a pass takes at least as long as its slowest."""
+
+    stage_s: dict[Stage, float]
+
+    @classmethod
+    def of(cls, traffic: Traffic, bandwidths: Bandwidths) -> "Roofline":
+        stages: tuple[tuple[Stage, int, float | None], ...] = (
+            ("drive", traffic.drive, bandwidths.drive_bytes_per_s),
+            ("link", traffic.link, bandwidths.link_bytes_per_s),
+            ("vram", traffic.vram, bandwidths.vram_bytes_per_s),
+            ("ram", traffic.ram, bandwidths.ram_bytes_per_s),
+        )
+        return cls({stage: size_bytes / rate for stage, size_bytes, rate in stages if size_bytes and rate})
+
+    @property
+    def bottleneck(self) -> Stage:
+        return max(self.stage_s, key=self.stage_s.__getitem__)
+
+    @property
+    def pass_s(self) -> float:
+        return max(self.stage_s.values())
+
+
+def predict_pass_s(traffic: Traffic, sublayers: int, bandwidths: Bandwidths) -> float:
+    """The roofline, with the processors at the speed of our kernels and not of their memory."""
+    compute_s = 0.0
+    if traffic.vram and bandwidths.vram_bytes_per_s:
+        compute_s += (
+            traffic.vram / (_KERNEL_EFFICIENCY * bandwidths.vram_bytes_per_s)
+            + sublayers * _SUBLAYER_OVERHEAD_S
+        )
+    if traffic.ram and bandwidths.cpu_bytes_per_s:
+        compute_s += traffic.ram / bandwidths.cpu_bytes_per_s
+    return max(compute_s, Roofline.of(traffic, bandwidths).pass_s)
+
+
+def cpu_share(ram_bytes: int, drive_bytes: int, bandwidths: Bandwidths) -> float:
+    """The part of the RAM tier to multiply in place, so that the CPU and the link finish together."""
+    cpu_bandwidth, pcie_bandwidth = (
+        bandwidths.cpu_bytes_per_s or bandwidths.ram_bytes_per_s,
+        bandwidths.link_bytes_per_s,
+    )
+    if not cpu_bandwidth or not pcie_bandwidth:
+        raise ValueError("an automatic offload needs the bandwidths of the CPU and the link")
+    return min(
+        1.0, (ram_bytes + drive_bytes) * cpu_bandwidth / (ram_bytes * (cpu_bandwidth + pcie_bandwidth))
+    )

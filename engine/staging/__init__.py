@@ -1,0 +1,1 @@
+"""Writes models to a raw drive, and finds them there."""

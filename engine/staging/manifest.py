@@ -1,0 +1,110 @@
+"""The list of what a drive holds, and its stored form."""
+
+import hashlib
+import struct
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ntbench.common.sizes import MIB, round_up
+from ntbench.common.text import printable
+from ntbench.engine.backends.memory import PAGE_BYTES
+from ntbench.engine.staging.drive import Drive
+from ntbench.engine.staging.striping import part_bytes
+
+MANIFEST_LIMIT_BYTES = 4 * MIB
+
+_PREFIX = struct.Struct("<32sI")  # the SHA-256 and the length of the JSON that follows
+
+
+_Text = Annotated[str, AfterValidator(lambda text: printable(text[:200], keep=""))]
+_Hex = Annotated[str, Field(pattern="^[0-9a-f]{1,128}$")]
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Pages = Annotated[int, Field(gt=0, lt=2**63, multiple_of=PAGE_BYTES)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class StagedTensor(_Record):
+    name: _Text
+    shard: _Count
+    offset: _Count  # in the GGUF file
+    size_bytes: _Count
+    sha256: _Hex  # of the tensor with its padding of zeros
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.size_bytes, PAGE_BYTES)
+
+
+class Staging(_Record):
+    """One run of `stage`. Each of its drives has the same record."""
+
+    id: _Hex
+    time_ns: _Count
+    name: _Text
+    quantization: _Text
+    fingerprint: _Hex
+    files_stamp: _Hex
+    shares_bytes: Annotated[tuple[_Pages, ...], Field(min_length=1, max_length=256, fail_fast=True)]
+    tensors: Annotated[tuple[StagedTensor, ...], Field(min_length=1, fail_fast=True)]
+
+    @cached_property
+    def stream_bytes(self) -> int:
+        return sum(tensor.padded_bytes for tensor in self.tensors)
+
+    def positions(self) -> list[tuple[StagedTensor, int]]:
+        """Each tensor with its place in the stream."""
+        starts = accumulate((tensor.padded_bytes for tensor in self.tensors), initial=0)
+        return list(zip(self.tensors, starts, strict=False))
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.quantization} ({self.fingerprint[:12]})"
+
+
+class Part(_Record):
+    """One drive's shares of a staged model."""
+
+    index: _Count
+    start: _Pages  # from the start of the drive
+    staging: Staging
+
+    @model_validator(mode="after")
+    def _has_a_share(self) -> Self:
+        if self.index >= len(self.staging.shares_bytes):
+            raise ValueError("the part has no share")
+        return self
+
+    @property
+    def end(self) -> int:
+        return self.start + part_bytes(self.staging.stream_bytes, self.staging.shares_bytes, self.index)
+
+
+class Manifest(_Record):
+    generation: _Count
+    parts: Annotated[tuple[Part, ...], Field(fail_fast=True)]
+
+    def encode(self) -> bytes:
+        text = self.model_dump_json().encode()
+        content = _PREFIX.pack(hashlib.sha256(text).digest(), len(text)) + text
+        return content.ljust(round_up(len(content), PAGE_BYTES), b"\0")
+
+
+def read_manifest(drive: Drive, offset: int) -> Manifest | None:
+    """The copy that lies at `offset`, unless it is damaged."""
+    digest, length = _PREFIX.unpack_from(drive.read(offset, PAGE_BYTES))
+    end = _PREFIX.size + length
+    if end > MANIFEST_LIMIT_BYTES:
+        return None
+    text = bytes(drive.read(offset, round_up(end, PAGE_BYTES))[_PREFIX.size : end])
+    if hashlib.sha256(text).digest() != digest:
+        return None
+    try:
+        return Manifest.model_validate_json(text)
+    except ValidationError:
+        return None

@@ -1,0 +1,113 @@
+"""What `ntbench synth` can make: the shapes of Llama 3, in llama.cpp's mixes of types."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ntbench.common.progress import Progress, silent
+from ntbench.engine.gguf.fields import Fields
+from ntbench.engine.gguf.formats import FILE_TYPES, FORMATS
+from ntbench.engine.gguf.writer import Layout, general_metadata, lay_out
+from ntbench.engine.models.config import Shape
+from ntbench.engine.models.loader import SYNTHETIC_KEY
+from ntbench.engine.models.model import Model
+from ntbench.engine.synth.content import Content
+from ntbench.engine.synth.output import write_content
+from ntbench.engine.synth.vocabulary import synthetic_vocabulary
+
+_8B = Shape(
+    "llama",
+    layers=32,
+    hidden=4096,
+    feed_forward=14336,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocabulary=128256,
+    context=131072,
+    rope_base=500000.0,
+    has_rope_factors=True,
+)
+SHAPES = {
+    "1b": replace(_8B, layers=16, hidden=2048, feed_forward=8192, head_size=64, tied=True),
+    "8b": _8B,
+    "70b": replace(_8B, layers=80, hidden=8192, feed_forward=28672, heads=64),
+}
+_FULL_LAYERS_KEY = "ntbench.full_layers"
+
+
+def write_synthetic(
+    path: Path,
+    size: str,
+    quantization: str,
+    layers: int | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> None:
+    """Write one of `SHAPES`, with all of its layers or with another number."""
+    layout, shape = _sized_layout(size, quantization, layers)
+    write_content(path, Content(layout, shape, seed), progress)
+
+
+def synthetic_bytes(size: str, quantization: str, layers: int | None = None) -> int:
+    return _sized_layout(size, quantization, layers)[0].file_bytes
+
+
+def full_layers(model: Model) -> int:
+    """The layer count of the real model that a synthetic one imitates; for any other, its own."""
+    return Fields(model.paths[0], model.metadata).integer(_FULL_LAYERS_KEY, model.architecture.layers)
+
+
+def _sized_layout(size: str, quantization: str, layers: int | None) -> tuple[Layout, Shape]:
+    full = SHAPES[size]
+    shape = replace(full, layers=layers or full.layers)
+    name = f"Synthetic {size.upper()}" + (f" ({layers} of {full.layers} layers)" if shape != full else "")
+    return _layout(shape, quantization, name, {_FULL_LAYERS_KEY: full.layers}), shape
+
+
+def synthesize(
+    path: Path,
+    shape: Shape,
+    quantization: str,
+    *,
+    name: str,
+    seed: int = 0,
+    metadata: Mapping[str, Any] | None = None,
+    progress: Progress = silent,
+) -> None:
+    """Write a model of any shape. `quantization` is "Q4_K_M" or the name of one type.
+
+    `metadata` adds or replaces keys, and removes those that it gives as None.
+    """
+    layout = _layout(shape, quantization, name, metadata)
+    write_content(path, Content(layout, shape, seed), progress)
+
+
+def _layout(shape: Shape, quantization: str, name: str, metadata: Mapping[str, Any] | None) -> Layout:
+    keys = {
+        **shape.metadata(),
+        **general_metadata(name, quantization if quantization in FILE_TYPES else f"{quantization}_S"),
+        SYNTHETIC_KEY: True,
+        **synthetic_vocabulary(shape.vocabulary),
+        **(metadata or {}),
+    }
+    tensors = {
+        tensor: (FORMATS["F32" if rows == 1 else _matrix_type(tensor, shape, quantization)], rows, columns)
+        for tensor, (rows, columns) in shape.tensors().items()
+    }
+    return lay_out({key: value for key, value in keys.items() if value is not None}, tensors)
+
+
+def _matrix_type(name: str, shape: Shape, quantization: str) -> str:
+    if quantization != "Q4_K_M":
+        return quantization
+    if name == shape.head:
+        return "Q6_K"
+    if name.endswith(("attn_v.weight", "ffn_down.weight")):
+        layer, eighth = int(name.split(".")[1]), shape.layers // 8
+        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
+            return "Q6_K"
+        if "attn_v" in name and shape.hidden == SHAPES["70b"].hidden:
+            return "Q5_K"  # eight heads share each of a 70B's values, so more bits there are cheap
+    return "Q4_K"

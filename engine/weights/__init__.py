@@ -1,0 +1,1 @@
+"""Loads resident weights, and streams the others."""

@@ -1,0 +1,165 @@
+"""Brings streamed pieces to the processor: drive, then host ring, then VRAM ring, all at once.
+
+A schedule is repeated for ever, so the prefetch runs on into the next token.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import cycle
+from typing import NamedTuple
+
+from ntbench.common.errors import NtbenchError
+from ntbench.engine.backends.device import Device, Event
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.planning.placement import Piece
+from ntbench.engine.sources.base import Read, Source
+from ntbench.engine.weights.ring import Prefetcher, ThreadedPrefetcher
+from ntbench.engine.weights.timeline import Timeline
+
+
+class _Reading(NamedTuple):
+    piece: Piece
+    read: Read
+    started_s: float
+
+
+class Drive:
+    """A source with the host ring that it reads into."""
+
+    def __init__(self, source: Source, ring: HostBuffer, timeline: Timeline) -> None:
+        self.source = source
+        self.ring = ring
+        self._timeline = timeline
+
+    def start(self, piece: Piece, offset: int) -> _Reading:
+        started_s = time.perf_counter()
+        return _Reading(piece, self.source.start(piece.extent, offset), started_s)
+
+    def finish(self, reading: _Reading) -> int:
+        """Wait for a piece, and return its address."""
+        address = self.ring.address + reading.read.wait()
+        if self._timeline.recording:
+            name = reading.piece.tensor.name
+            self._timeline.add("read", name, lambda: reading.started_s, lambda: reading.read.finished_s)
+        return address
+
+    def abandon(self, readings: Sequence[_Reading]) -> None:
+        """Wait out reads that nobody wants, so that the ring can be used again."""
+        for reading in readings:
+            with suppress(NtbenchError):
+                reading.read.wait()
+
+
+class Pipeline(ABC):
+    """The consumer acquires and releases each piece of the schedule in turn."""
+
+    @abstractmethod
+    def restart(self, schedule: Sequence[Piece]) -> None: ...
+
+    @abstractmethod
+    def acquire(self) -> int:
+        """The address of the next piece. Work that is issued from now on sees its bytes."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """The piece's memory may be reused once the work that was issued so far is done."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Start nothing more. Reads that are under way are left for the source's `close`."""
+
+
+class HostPipeline(Pipeline):
+    """The CPU multiplies straight from the host ring."""
+
+    def __init__(self, drive: Drive) -> None:
+        self._drive = drive
+        self._reads = Prefetcher((), drive.ring.size_bytes, drive.start)
+        self._taken: list[_Reading] = []
+
+    def restart(self, schedule: Sequence[Piece]) -> None:
+        self._drive.abandon(self._taken + self._reads.stop())
+        self._reads = Prefetcher(cycle(schedule), self._drive.ring.size_bytes, self._drive.start)
+
+    def acquire(self) -> int:
+        self._taken = [self._reads.take()]
+        return self._drive.finish(self._taken[0])
+
+    def release(self) -> None:
+        self._reads.release()
+
+    def close(self) -> None:
+        """Nothing runs in the background here."""
+
+
+class DevicePipeline(Pipeline):
+    """One thread starts reads and one starts uploads, so that neither waits for the other."""
+
+    def __init__(
+        self,
+        device: Device,
+        ring: range,
+        host_addresses: Mapping[Piece, int],
+        drive: Drive | None,
+        timeline: Timeline,
+    ) -> None:
+        self._device = device
+        self._ring = ring
+        self._host_addresses = host_addresses
+        self._drive = drive
+        self._timeline = timeline
+        self._reads: ThreadedPrefetcher[_Reading] | None = None
+        self._uploads: ThreadedPrefetcher[tuple[int, Event]] | None = None
+
+    def restart(self, schedule: Sequence[Piece]) -> None:
+        device, unwanted = self._device, self._stop()
+        device.record_event("upload").wait()
+        device.record_event("compute").wait()
+        if self._drive:
+            self._drive.abandon(unwanted)
+            from_drive = cycle([piece for piece in schedule if piece.tier == "drive"])
+            self._reads = ThreadedPrefetcher(
+                from_drive, self._drive.ring.size_bytes, self._drive.start, lambda event: event.wait()
+            )
+        self._uploads = ThreadedPrefetcher(
+            cycle(schedule), len(self._ring), self._upload, lambda event: device.wait_event("upload", event)
+        )
+
+    def acquire(self) -> int:
+        assert self._uploads
+        address, uploaded = self._uploads.take()
+        self._device.wait_event("compute", uploaded)
+        return address
+
+    def release(self) -> None:
+        assert self._uploads
+        self._uploads.release(self._device.record_event("compute"))
+
+    def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> list[_Reading]:
+        # Uploads stop first, since their thread may be waiting for a read to be started.
+        if self._uploads:
+            self._uploads.stop()
+        unwanted = self._reads.stop() if self._reads else []
+        self._uploads = self._reads = None
+        return unwanted
+
+    def _upload(self, piece: Piece, offset: int) -> tuple[int, Event]:
+        address = self._ring[offset]
+        if piece.tier != "drive":
+            return address, self._copy(piece, self._host_addresses[piece], address)
+        assert self._drive and self._reads
+        uploaded = self._copy(piece, self._drive.finish(self._reads.take()), address)
+        self._reads.release(uploaded)
+        return address, uploaded
+
+    def _copy(self, piece: Piece, host_address: int, device_address: int) -> Event:
+        began = self._timeline.stamp("upload") if self._timeline.recording else None
+        self._device.upload(device_address, host_address, piece.size_bytes)
+        if began:
+            self._timeline.add("upload", piece.tensor.name, began, self._timeline.stamp("upload"))
+        return self._device.record_event("upload")

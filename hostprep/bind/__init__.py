@@ -1,0 +1,1 @@
+"""Hands a drive to vfio-pci, and back."""

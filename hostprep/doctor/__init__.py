@@ -1,0 +1,1 @@
+"""What `ntbench doctor` checks and reports."""

@@ -1,0 +1,170 @@
+"""The GPU, its driver, and whether CuPy and NVRTC fit them."""
+
+import re
+from collections.abc import Iterator
+
+from ntbench.common.sizes import format_size
+from ntbench.hostprep.doctor.checks.finding import Check, Outcome, version_of
+from ntbench.hostprep.doctor.checks.system import is_virtual, secure_boot_is_on
+from ntbench.hostprep.host import pci
+from ntbench.hostprep.host.facts import Card, UnknownError
+from ntbench.hostprep.host.view import Host
+
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_OLDEST_CUDA, _OLDEST_CUPY = 12, 14
+_OLDEST_CARD_FOR_CUDA_13 = 75
+_INSTALL_DRIVER = "sudo ubuntu-drivers install, or your distribution's NVIDIA package; then reboot"
+
+
+def cards(host: Host) -> tuple[Card, ...]:
+    if not host.nvidia().cards:
+        raise UnknownError("no NVIDIA GPU answers")
+    return host.nvidia().cards
+
+
+def cuda_name(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def capability_name(card: Card) -> str:
+    return "unknown" if card.compute_capability is None else f"{card.compute_capability / 10:.1f}"
+
+
+def _on_the_bus(host: Host) -> bool:
+    folders = (f"{pci.DEVICES}/{address}" for address in host.folder(pci.DEVICES))
+    return any(
+        host.hint(f"{f}/class").startswith(_DISPLAY_CLASS) and host.hint(f"{f}/vendor") == _NVIDIA
+        for f in folders
+    )
+
+
+def _newest_usable_cuda(host: Host) -> int:
+    nvidia = host.nvidia()
+    too_old = any((card.compute_capability or 99) < _OLDEST_CARD_FOR_CUDA_13 for card in nvidia.cards)
+    return 12 if too_old or (nvidia.cuda or 0) < 13000 else 13
+
+
+def _install(host: Host) -> str:
+    return f'In the ntbench folder: pip install ".[cuda{_newest_usable_cuda(host)}]"'
+
+
+def _cupy_cuda(host: Host) -> int | None:
+    """The CUDA that the installed CuPy wheel was built for."""
+    matches = (re.fullmatch(r"cupy-cuda([0-9]{2})x", name) for name in host.software().packages)
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def driver(host: Host) -> Outcome:
+    nvidia = host.nvidia()
+    if nvidia.driver:
+        return Outcome("pass", nvidia.driver)
+    if "mismatch" in nvidia.problem.lower():
+        return Outcome("fail", f"the driver does not answer: {nvidia.problem}", "sudo reboot")
+    if not _on_the_bus(host):
+        return Outcome("warn", "no NVIDIA GPU was found", "None is needed for `--backend cpu`.")
+    seen = f"an NVIDIA GPU is there, but its driver does not answer: {nvidia.problem or 'not installed'}"
+    if host.process().container:
+        return Outcome("fail", seen, "Start the container with `--gpus all`.")
+    signing = ". Secure Boot is on, so enrol the module's key when asked" if secure_boot_is_on(host) else ""
+    return Outcome("fail", seen, _INSTALL_DRIVER + signing)
+
+
+def cuda(host: Host) -> Outcome:
+    if (version := host.nvidia().cuda) is None:
+        raise UnknownError("no NVIDIA driver answers")
+    seen = f"the driver runs CUDA up to {cuda_name(version)}"
+    return Outcome("fail", seen, _INSTALL_DRIVER) if version // 1000 < _OLDEST_CUDA else Outcome("pass", seen)
+
+
+def cupy(host: Host) -> Outcome:
+    packages, has_gpu = host.software().packages, bool(host.nvidia().cards)
+    if not packages:
+        return Outcome("fail" if has_gpu else "warn", "not installed", _install(host))
+    seen = ", ".join(f"{name} {version}" for name, version in packages.items())
+    replace = f"pip uninstall {' '.join(packages)}. {_install(host)}"
+    if len(packages) > 1:
+        return Outcome("fail", f"{seen}: they overwrite each other", replace)
+    if version_of(next(iter(packages.values()))) < (_OLDEST_CUPY,):
+        return Outcome("fail", f"{seen} is older than {_OLDEST_CUPY}", replace)
+    if has_gpu and (_cupy_cuda(host) or 0) > _newest_usable_cuda(host):
+        return Outcome("fail", f"{seen} needs a newer driver or card than this", replace)
+    return Outcome("pass", seen)
+
+
+def nvrtc(host: Host) -> Outcome:
+    software, wanted = host.software(), _cupy_cuda(host)
+    if not software.packages:
+        raise UnknownError("CuPy is not installed")
+    found = " and ".join(map(str, software.nvrtc))
+    if wanted in software.nvrtc or (wanted is None and found):
+        return Outcome("pass", f"NVRTC {wanted or found}")
+    seen = f"NVRTC {found} does not fit CuPy for CUDA {wanted}" if found else "libnvrtc was not found"
+    return Outcome(
+        "fail", seen, f'pip install "cuda-toolkit[nvrtc,cudart]=={wanted or _newest_usable_cuda(host)}.*"'
+    )
+
+
+def _which(host: Host, card: Card) -> str:
+    return card.address or "" if len(cards(host)) > 1 else ""
+
+
+def gpu(host: Host) -> Iterator[Outcome]:
+    for card in cards(host):
+        vram = format_size(card.vram_bytes) if card.vram_bytes else "an unknown amount"
+        seen = f"{card.name}, {vram} of VRAM, compute capability {capability_name(card)}"
+        yield Outcome("pass", seen, device=_which(host, card))
+
+
+def bar1(host: Host) -> Iterator[Outcome]:
+    for card in cards(host):
+        if card.bar1_bytes:
+            yield Outcome("pass", format_size(card.bar1_bytes), device=_which(host, card))
+        else:
+            yield Outcome("unknown", "the driver does not report it", device=_which(host, card))
+
+
+def card_route(host: Host, card: Card) -> pci.Route | None:
+    """From sysfs, or from the driver where a sandbox or a hypervisor hides the bridges."""
+    if card.address and not is_virtual(host) and (route := pci.route(host, card.address)):
+        return route
+    if not (card.link_generation and card.link_width):
+        return None
+    now = pci.Link(card.link_generation, card.link_width)
+    return pci.Route(pci.Link(now.generation, card.max_link_width or now.width), now, now, "its slot")
+
+
+def gpu_link(host: Host) -> Iterator[Outcome]:
+    for card in cards(host):
+        if not (route := card_route(host, card)):
+            yield Outcome(
+                "unknown", "neither the kernel nor the driver reports it", device=_which(host, card)
+            )
+            continue
+        # An idle GPU drops its link's speed to save power, so only the width counts here.
+        reached = pci.Link(route.allowed.generation, min(route.allowed.width, route.current.width))
+        seen = f"capable of {route.capable}; {reached} up to the root port"
+        if route.current.generation < reached.generation:
+            seen += f" ({route.current} while idle)"
+        if reached.bytes_per_s < route.capable.bytes_per_s:
+            fix = "Use the x16 slot that is wired to the CPU, and see whether an M.2 drive shares its lanes."
+            yield Outcome("warn", seen, fix, _which(host, card))
+        else:
+            yield Outcome("pass", seen, device=_which(host, card))
+
+
+STACK_CHECKS = (
+    Check("nvidia_driver", driver, "The cuda back end needs it."),
+    Check("cuda", cuda, "ntbench needs a driver for CUDA 12 or later. It needs no CUDA toolkit."),
+    Check(
+        "cupy",
+        cupy,
+        "The cuda back end needs one CuPy, built for a CUDA that the driver and the card can run.",
+    ),
+    Check("nvrtc", nvrtc, "It compiles the GPU kernels, and must be of CuPy's CUDA version."),
+)
+CHECKS = (
+    *STACK_CHECKS,
+    Check("gpu", gpu, "Weights that stay in VRAM are not streamed."),
+    Check("bar1", bar1, "Any size will do: uploads go by DMA from pinned memory, not through this window."),
+    Check("gpu_link", gpu_link, "Every streamed weight crosses this link once for each token."),
+)

@@ -1,0 +1,1 @@
+"""The NVMe drives, and the guards that protect them."""

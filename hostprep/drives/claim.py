@@ -1,0 +1,169 @@
+"""Takes hold of a drive for `bind` or `stage`: every guard, then O_EXCL until the change is made."""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ntbench.common.errors import NtbenchError, RefusedError
+from ntbench.hostprep import changes
+from ntbench.hostprep.drives.guards import Cause, Refusal, gravest, is_clear, refusals
+from ntbench.hostprep.drives.inventory import BLOCK, Drive, Namespace, find_drive, list_drives, read_drive
+from ntbench.hostprep.host.facts import Contents, UnknownError
+from ntbench.hostprep.host.probes import contents
+from ntbench.hostprep.host.view import Host, LiveHost
+
+_UDEV_PATIENCE_S = 3
+_MOST_REASONS = 8
+
+
+def _alternatives(drive: Drive, root: Path) -> str:
+    host = LiveHost(root)
+    with suppress(UnknownError):
+        others = [other for other in list_drives(host) if other.address != drive.address]
+        if free := [other.name for other in others if is_clear(other, host)]:
+            return f"Drives that can be bound: {', '.join(free)}. "
+    return ""
+
+
+def refuse(action: str, drive: Drive, found: list[Refusal], root: Path) -> RefusedError:
+    shown = gravest(found)
+    lines = [f"Not {action} {drive.title}: {shown[0].cause.value}."]
+    lines += [f"  {refusal.seen}" for refusal in shown[:_MOST_REASONS]]
+    if len(shown) > _MOST_REASONS:
+        lines.append(f"  and {len(shown) - _MOST_REASONS} more")
+    fixes = dict.fromkeys(refusal.fix for refusal in shown[:_MOST_REASONS] if refusal.fix)
+    return RefusedError(
+        "\n".join(lines), "\n".join([*fixes, f"{_alternatives(drive, root)}Nothing was changed."])
+    )
+
+
+class Claim:
+    """A drive that passed the guards, and that nothing else can mount or assemble while this lives."""
+
+    def __init__(self, drive: Drive, action: str, erase_serial: str | None, root: Path) -> None:
+        self.drive = drive
+        self.descriptors: dict[str, int] = {}  # by the namespace's name
+        self.foreign_data: tuple[str, ...] = ()  # what `erase_signatures` would destroy, in words
+        self._action = action
+        self._erase_serial = erase_serial
+        self._root = root
+        self._contents: dict[str, Contents] = {}
+
+    def _refuse(self, *found: Refusal) -> RefusedError:
+        return refuse(self._action, self.drive, list(found), self._root)
+
+    def _hold(self, namespace: Namespace, writable: bool, host: Host) -> None:
+        descriptor = os.open(
+            self._root / namespace.path[1:], os.O_EXCL | (os.O_RDWR if writable else os.O_RDONLY)
+        )
+        self.descriptors[namespace.name] = descriptor
+        node = os.fstat(descriptor)
+        number = f"{os.major(node.st_rdev)}:{os.minor(node.st_rdev)}"
+        if not stat.S_ISBLK(node.st_mode) or number != host.require(f"{BLOCK}/{namespace.name}/dev"):
+            raise UnknownError(f"{namespace.path} is not the device that the kernel knows by that name")
+        # udev leaves a drive alone while this lock is held, and holds it itself only for moments.
+        deadline = time.monotonic() + _UDEV_PATIENCE_S
+        while True:
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise UnknownError(f"another program has locked {namespace.path}") from None
+                time.sleep(0.05)
+
+    def take(self, writable: bool) -> None:
+        host, failures = LiveHost(self._root), []
+        for namespace in self.drive.namespaces:
+            try:
+                self._hold(namespace, writable, host)
+            except OSError as error:
+                failures.append(Refusal(Cause.UNKNOWN, f"{namespace.path} cannot be held: {error.strerror}"))
+            except UnknownError as error:
+                failures.append(Refusal(Cause.UNKNOWN, str(error)))
+        self._contents = self._check()  # the guards explain a failure better than its errno
+        if failures:
+            raise self._refuse(*failures)
+
+    def _check(self) -> dict[str, Contents]:
+        host = LiveHost(self._root)
+        host.answers |= {("busy", f"/dev/{name}"): False for name in self.descriptors}  # by us
+        if read_drive(host, self.drive.address) != self.drive:
+            raise self._refuse(Refusal(Cause.UNKNOWN, "it changed while it was being checked", "Try again."))
+        found = refusals(self.drive, host)
+        if found and (self._erase_serial is None or found[0].cause is not Cause.DATA):
+            raise self._refuse(*found)
+        if self._erase_serial is not None and not (
+            self.drive.serial and self._erase_serial == self.drive.serial
+        ):
+            raise RefusedError(
+                f"Not {self._action} {self.drive.title}: its serial number is not {self._erase_serial!r}.",
+                "Check which drive you mean: `lsblk -d -o NAME,MODEL,SERIAL`. Nothing was changed.",
+            )
+        self.foreign_data = tuple(refusal.seen for refusal in found)
+        return {namespace.name: host.contents(namespace.path) for namespace in self.drive.namespaces}
+
+    def recheck(self) -> None:
+        """Run every guard again. Call this after the confirmation, which may have taken hours."""
+        if self._check() != self._contents:
+            raise self._refuse(Refusal(Cause.IN_USE, "something wrote to it while it was held"))
+
+    def erase_signatures(self) -> None:
+        """Make each namespace with foreign data pass for blank. There is some only if it may be erased."""
+        for name, found in self._contents.items():
+            if found.is_foreign:
+                try:
+                    contents.erase(self.descriptors[name])
+                except OSError as error:
+                    raise NtbenchError(
+                        f"Cannot erase /dev/{name}: {error.strerror}.", "Look for the drive in `sudo dmesg`."
+                    ) from error
+
+    def release(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.popitem()[1])
+
+
+@contextmanager
+def hold(
+    drive: Drive, action: str, root: Path, erase_serial: str | None = None, *, writable: bool = False
+) -> Iterator[Claim]:
+    """As `claim`, for a caller that has the lock and the drive."""
+    held = Claim(drive, action, erase_serial, root)
+    try:
+        held.take(writable)
+        yield held
+    finally:
+        held.release()
+
+
+def examine(device: str, action: str, root: Path = Path("/")) -> Drive:
+    """Run the guards and hold nothing. Without root this refuses, with the gravest cause that it can see."""
+    host = LiveHost(root)
+    drive = find_drive(host, device)
+    if found := refusals(drive, host):
+        raise refuse(action, drive, found, root)
+    return drive
+
+
+@contextmanager
+def claim(
+    device: str,
+    *,
+    action: str,
+    erase_serial: str | None = None,
+    writable: bool = False,
+    root: Path = Path("/"),
+) -> Iterator[Claim]:
+    """Hold the drive that `device` names, or raise RefusedError. `action` completes "Not ... /dev/nvme1n1".
+
+    With its `erase_serial`, a drive may hold foreign data, if it is idle and nothing boots from it.
+    """
+    drive = find_drive(LiveHost(root), device)
+    with changes.exclusive(root):
+        changes.let_udev_finish(root)
+        with hold(drive, action, root, erase_serial, writable=writable) as held:
+            yield held

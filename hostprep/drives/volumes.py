@@ -1,0 +1,64 @@
+"""The signatures and identifiers of a drive's partitions, from the drive or, without root, from udev."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ntbench.hostprep.drives.inventory import BLOCK, Namespace, partitions_of
+from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, Partition, Signature, UnknownError
+from ntbench.hostprep.host.view import Host
+
+UDEV_DATA = "/run/udev/data"
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A namespace or a partition of one."""
+
+    name: str
+    signatures: tuple[Signature, ...]
+    partition: Partition | None = None
+
+
+def _udev_properties(host: Host, name: str) -> dict[str, str]:
+    record = host.hint(f"{UDEV_DATA}/b{host.hint(f'{BLOCK}/{name}/dev')}")
+    return dict(re.findall(r"(?m)^E:(\w+)=(.*)$", record))
+
+
+def _udev_signatures(properties: dict[str, str]) -> tuple[Signature, ...]:
+    kind, uuid, label = (properties.get(f"ID_FS_{key}", "") for key in ("TYPE", "UUID", "LABEL"))
+    return (Signature(kind, uuid, label),) if kind else ()
+
+
+def _udev_partition(host: Host, name: str) -> Partition:
+    properties = _udev_properties(host, name)
+    entry_type, uuid, label = (properties.get(f"ID_PART_ENTRY_{key}", "") for key in ("TYPE", "UUID", "NAME"))
+    kind = PARTITION_KINDS.get(entry_type, "other")
+    return Partition(
+        host.number(f"{BLOCK}/{name}/partition"), kind, uuid, label, _udev_signatures(properties)
+    )
+
+
+def _known_contents(host: Host, namespace: str) -> Contents:
+    try:
+        return host.contents(f"/dev/{namespace}")
+    except UnknownError:  # a guard of its own refuses for that
+        partitions = tuple(_udev_partition(host, name) for name in partitions_of(host, namespace))
+        return Contents(_udev_signatures(_udev_properties(host, namespace)), partitions)
+
+
+def volumes(host: Host, namespace: Namespace) -> Iterator[Volume]:
+    contents = _known_contents(host, namespace.name)
+    yield Volume(namespace.name, contents.signatures)
+    for partition in contents.partitions:
+        yield Volume(f"{namespace.name}p{partition.number}", partition.signatures, partition)
+
+
+def signatures_of(host: Host, name: str) -> tuple[Signature, ...]:
+    """Of any block device."""
+    if not (match := re.fullmatch(r"(nvme\d+n\d+)(?:p(\d+))?", name)):
+        return _udev_signatures(_udev_properties(host, name))
+    contents = _known_contents(host, match[1])
+    if not match[2]:
+        return contents.signatures
+    return next((p.signatures for p in contents.partitions if str(p.number) == match[2]), ())

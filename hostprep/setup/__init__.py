@@ -1,0 +1,1 @@
+"""Prepares the host for VFIO, and undoes that."""

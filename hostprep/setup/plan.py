@@ -1,0 +1,75 @@
+"""What `ntbench setup` would change. Planning changes nothing."""
+
+import re
+from dataclasses import dataclass
+
+from ntbench.common.errors import RefusedError
+from ntbench.common.staged_drive import PARTITION_TYPE
+from ntbench.hostprep.bind import journal, vfio
+from ntbench.hostprep.changes import User
+from ntbench.hostprep.host.facts import UnknownError
+from ntbench.hostprep.host.view import LiveHost
+from ntbench.hostprep.setup.boot.arguments import RUNNING, needed_change, split_arguments
+from ntbench.hostprep.setup.boot.loaders import BootPlan, Refresh, find_loader
+from ntbench.hostprep.setup.edits import Edit, append_lines
+
+MODULES_FILE = "/etc/modules-load.d/ntbench.conf"
+LIMITS_FILE = "/etc/security/limits.d/90-ntbench.conf"
+RULES_FILE = "/etc/udev/rules.d/70-ntbench.rules"
+
+
+@dataclass(frozen=True)
+class SetupPlan:
+    edits: tuple[Edit, ...]
+    refresh: Refresh | None
+    notes: tuple[str, ...]  # what is left for the user to do
+    needs_reboot: bool
+
+
+def _limits(user: User) -> str:
+    domain = user.name if re.fullmatch(r"\w[\w.@-]*", user.name) else f"{user.uid}:{user.uid}"
+    return f"# Memory that a drive writes to by DMA counts as locked.\n{domain} - memlock unlimited\n"
+
+
+def _rules(user: User) -> str:
+    return (
+        "# Only the groups that `ntbench bind` made, not those of virtual machines.\n"
+        f'SUBSYSTEM=="vfio", TEST=="{journal.group_flag("%k")}", OWNER="{user.uid}"\n'
+        "# The partition that `ntbench stage` made, for reading.\n"
+        f'SUBSYSTEM=="block", ENV{{ID_PART_ENTRY_TYPE}}=="{PARTITION_TYPE}", '
+        f'OWNER="{user.uid}", MODE="0460"\n'
+    )
+
+
+def _boot_plan(host: LiveHost) -> tuple[BootPlan, list[str]]:
+    loader = None
+    try:
+        loader = find_loader(host)
+        return loader.plan(host), []
+    except UnknownError as error:
+        if not (change := needed_change(host, split_arguments(host.require(RUNNING)))):
+            return BootPlan(), []
+        if loader is None or "Permission denied" in str(error):
+            return BootPlan(), [f"The kernel arguments are left out, because {error}. Try it with sudo."]
+        return BootPlan(), [
+            f"Change the kernel arguments by hand, because {error}.\n{loader.instructions(change)}"
+        ]
+
+
+def plan_setup(host: LiveHost, user: User | None) -> SetupPlan:
+    files = {MODULES_FILE: "".join(f"{module}\n" for module in vfio.MODULES)}
+    try:
+        boot, notes = _boot_plan(host)
+        if user:
+            files |= {LIMITS_FILE: _limits(user), RULES_FILE: _rules(user)}
+        else:
+            notes.append(
+                "No user gets access to bound drives, since root itself ran this. Use sudo for that."
+            )
+        edits = (*boot.edits, *filter(None, (append_lines(host, *file) for file in files.items())))
+        needs_reboot = bool(needed_change(host, split_arguments(host.require(RUNNING))))
+    except UnknownError as error:
+        raise RefusedError(
+            f"Cannot plan the setup: {error}.", "Run it with sudo, on the host itself."
+        ) from error
+    return SetupPlan(edits, boot.refresh, tuple(notes), needs_reboot)

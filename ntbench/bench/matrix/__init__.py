@@ -1,0 +1,1 @@
+"""Turns a profile and its models into the cells to run."""

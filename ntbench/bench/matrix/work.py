@@ -1,0 +1,161 @@
+"""Turns a cell of the matrix into the engine's settings, and into the cell that a result starts with."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
+
+from ntbench.bench.matrix.tasks import Task
+from ntbench.common.errors import InputError, NtbenchError, UnavailableError
+from ntbench.common.sizes import format_size, round_up
+from ntbench.engine.decoding.speculative.speculation import MAX_TREE_SIZE, open_draft
+from ntbench.engine.evaluation.texts import builtin_text
+from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.planning.budgets import make_plans
+from ntbench.engine.planning.placement import Plan
+from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.settings import Settings
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
+from ntbench.profiles.schema import Profile
+from ntbench.reports import result
+
+_DEFAULT_PROMPT_TOKENS = 64
+_CONTEXT_STEP = 512  # also holds a window of the quality's text
+# What "tiered" lets the resident tier and a GPU's RAM tier hold of a model that would fit.
+_TIERED_SHARES = (0.5, 0.25)
+
+
+@dataclass(frozen=True)
+class Work:
+    task: Task
+    settings: Settings  # resolved, with nothing skipped yet
+    prompt_ids: tuple[int, ...]
+    draft: Model | None
+
+    @property
+    def model(self) -> Model:
+        return self.task.subject.model
+
+    @property
+    def loss(self) -> Hashable:
+        """Equal for cells that run the same weights."""
+        return self.model.fingerprint, self.task.point.skip, self.task.point.skip_method
+
+    @property
+    def untimed_settings(self) -> Settings:
+        """For calibration and scoring, which may use all of the budgets."""
+        return replace(self.settings, resident_share=1.0, ram_share=1.0, offload="stream")
+
+    def skipping(self, sublayers: frozenset[Sublayer]) -> Settings:
+        """The tiers keep their size in bytes, as they would with real budgets."""
+        whole = self.task.subject.pass_bytes
+        growth = whole / (whole - sum(map(self.model.sublayer_bytes, sublayers)))
+        return replace(
+            self.settings,
+            skipped=sublayers,
+            resident_share=min(1.0, self.settings.resident_share * growth),
+            ram_share=min(1.0, self.settings.ram_share * growth),
+        )
+
+    def plan(self, bandwidths: Bandwidths) -> Plan:
+        """The plan with nothing skipped. Raises if the cell cannot run on this machine as it was asked to."""
+        point = self.task.point
+        if point.offload != "stream" and self.settings.backend != "cuda":
+            raise UnavailableError("The offload of the RAM tier needs a GPU.")
+        plan = make_plans(self.model, self.settings, bandwidths, self.draft).model
+        fitting_bytes = plan.tier_bytes(plan.resident_tier)
+        if point.placement == "resident" and fitting_bytes < plan.pass_bytes:
+            raise UnavailableError(
+                f"The model does not fit: {plan.resident_tier.upper()} has room for "
+                f"{format_size(fitting_bytes)} of its {format_size(plan.pass_bytes)}."
+            )
+        return plan
+
+    def cell(self, profile: Profile) -> result.Cell:
+        point, settings = self.task.point, self.settings
+        return result.Cell(
+            name=self.task.name,
+            status="not_run",
+            key=self.task.key(
+                settings.backend, settings.threads, self.prompt_ids, profile.tokens, profile.seconds,
+                self.draft and self.draft.fingerprint,
+            ),
+            model=self.task.subject.facts,
+            source=point.source,
+            skip=point.skip,
+            draft=self.draft.name if self.draft else str(point.draft or "") or None,
+            settings=result.Settings(
+                backend=settings.backend or "cpu",
+                threads=settings.threads,
+                vram_bytes=point.vram,
+                ram_bytes=point.ram,
+                resident_share=settings.resident_share,
+                ram_share=settings.ram_share,
+                offload=point.offload,
+                skip_method=point.skip_method if point.skip else None,
+                context=settings.context,
+                prompt_tokens=len(self.prompt_ids),
+                decode_tokens=profile.tokens,
+            ),
+        )  # fmt: skip
+
+
+def prepare(tasks: Sequence[Task], profile: Profile, machine: Settings) -> list[Work]:
+    """`machine` has the back end, the threads and the memory that is free."""
+    prompt_of, draft_of = cache(_prompt_ids), cache(open_draft)
+    works = []
+    for task in tasks:
+        model, point = task.subject.model, task.point
+        prompt_ids = prompt_of(model, profile.prompt, point.prompt_tokens)
+        length = len(prompt_ids)
+        if length + profile.tokens > model.architecture.context:
+            raise InputError(
+                f"A prompt of {length} tokens and {profile.tokens} new ones do not fit "
+                f"the context of {model.architecture.context} that {model.paths[0]} has.",
+                "Lower `prompt_tokens` or `tokens` in the profile.",
+            )
+        context = round_up(length + profile.tokens + MAX_TREE_SIZE, _CONTEXT_STEP)
+        settings = replace(
+            machine,
+            vram_bytes=_within(point.vram, machine.vram_bytes),
+            ram_bytes=_within(point.ram, machine.ram_bytes),
+            source=point.source,
+            context=min(context, model.architecture.context),
+        )
+        resident_share, ram_share = _shares(task, settings)
+        settings = replace(
+            settings, resident_share=resident_share, ram_share=ram_share, offload=point.offload
+        )
+        draft = draft_of(model, point.draft) if isinstance(point.draft, Path) else None
+        works.append(Work(task, settings, prompt_ids, draft))
+    return works
+
+
+def _within(budget_bytes: int | None, free_bytes: int | None) -> int | None:
+    return min(budget_bytes, free_bytes) if budget_bytes and free_bytes else free_bytes
+
+
+def _prompt_ids(model: Model, text: str | None, count: int | None) -> tuple[int, ...]:
+    """A text that is too short for the count is repeated."""
+    tokenizer = Tokenizer(model)
+    start = tokenizer.encode("")
+    ids = tokenizer.encode(text or builtin_text("held-out") + builtin_text("calibration"), bos=False)
+    count = count or (len(start) + len(ids) if text else _DEFAULT_PROMPT_TOKENS)
+    return (*start, *islice(cycle(ids), count))[:count]
+
+
+def _shares(task: Task, settings: Settings) -> tuple[float, float]:
+    if task.point.placement == "drive":
+        return 0.0, 0.0
+    if task.point.placement == "tiered" and _fits(task.subject.model, settings):
+        return _TIERED_SHARES if settings.backend == "cuda" else (_TIERED_SHARES[0], 1.0)
+    return task.point.resident_share, task.point.ram_share
+
+
+def _fits(model: Model, settings: Settings) -> bool:
+    try:
+        plan = make_plans(model, settings, None, None).model
+    except NtbenchError:  # the cell's own plan will say why
+        return False
+    return plan.tier_bytes(plan.resident_tier) == plan.pass_bytes

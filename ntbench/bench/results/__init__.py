@@ -1,0 +1,1 @@
+"""Turns samples into result cells, and saves them."""

@@ -1,0 +1,136 @@
+"""Adds a repeat to its cell. A cell holds all that the next repeat needs, so a run can go on from a file."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from ntbench.bench.results import cautions, tokens
+from ntbench.bench.telemetry.sensors import Recorder
+from ntbench.bench.workers.repeat import Repeat, Sample
+from ntbench.engine.models.model import Model
+from ntbench.engine.planning.placement import Plan
+from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.reports.result import Cell, DriveBytes, Measure, Roofline, Span, TierBytes
+
+_MAX_SPANS = 3000
+_MAX_READINGS = 300
+
+
+def updated(cell: Cell, **changes: Any) -> Cell:
+    return Cell(**(dict(cell) | changes))
+
+
+def repeats_done(cell: Cell) -> int:
+    return len(cell.decode_tokens_per_s.samples) if cell.decode_tokens_per_s else 0
+
+
+def with_repeat(
+    cell: Cell, model: Model, repeat: Repeat, sample: Sample, recorder: Recorder, room: int
+) -> Cell:
+    """`room` is how many values the cell's series may hold together."""
+    done = repeats_done(cell)
+
+    def extended(measure: Measure | None, value: float) -> Measure:
+        return Measure.of((*(measure.samples if measure else ()), value))
+
+    def mean(earlier: float | None, value: float | None) -> float | None:
+        if earlier is None or value is None:
+            return earlier if value is None else value
+        return (earlier * done + value) / (done + 1)
+
+    speed = extended(cell.decode_tokens_per_s, sample.timed_tokens / sample.decode_s)
+    tokens_per_pass = mean(cell.tokens_per_pass, sample.timed_tokens / len(sample.timed)) or 1.0
+    counted = cell.drive_bytes_per_token.measured if cell.drive_bytes_per_token else None
+    counted_per_pass = mean(counted and counted * cell.tokens_per_pass, sample.drive_bytes_per_pass) or 0.0
+    roofline = _roofline(sample.plan, repeat.bandwidths)
+    placement = _placement(model, sample.plan)
+    cpu_s = sample.passes[-1].cpu_s - sample.passes[1].cpu_s
+    warnings = [*_unsteady(cell, sample), *cautions.of_repeat(cell, sample, recorder)]
+    return updated(
+        cell,
+        drives=tuple(drive.name for drive in recorder.drives if sample.plan.tier_bytes("drive")),
+        token_ids=cell.token_ids or tuple(sample.token_ids[: repeat.least_tokens]),
+        decode_tokens_per_s=speed,
+        prompt_tokens_per_s=extended(cell.prompt_tokens_per_s, len(repeat.prompt_ids) / sample.first_token_s),
+        load_s=extended(cell.load_s, sample.load_s),
+        first_token_s=extended(cell.first_token_s, sample.first_token_s),
+        token_s=(*cell.token_s, *_waits(sample))[: room // 6],
+        tokens_per_pass=tokens_per_pass,
+        tier_bytes=_sum(placement),
+        placement=placement,
+        roofline=roofline,
+        roofline_fraction=roofline and speed.median / tokens_per_pass * roofline.pass_s,
+        drive_bytes_per_token=DriveBytes(
+            planned=sample.plan.tier_bytes("drive") / tokens_per_pass,
+            measured=counted_per_pass / tokens_per_pass,
+        ),
+        timeline=cell.timeline or _timeline(sample, min(_MAX_SPANS, room // 12)),
+        telemetry=recorder.series(
+            sample, min(_MAX_READINGS, room // 27), kernel_sees_drive=cell.source != "nvme"
+        )
+        or cell.telemetry,
+        link_under_load=recorder.link_under_load() or cell.link_under_load,
+        joules_per_token=mean(cell.joules_per_token, recorder.joules_per_token(sample)),
+        cpu_s_per_token=mean(cell.cpu_s_per_token, cpu_s / sample.timed_tokens),
+        peak_rss_bytes=max(cell.peak_rss_bytes or 0, sample.peak_rss_bytes),
+        peak_vram_bytes=max(cell.peak_vram_bytes or 0, sample.vram_bytes or 0) or None,
+        warnings=cautions.merged(cell.warnings, warnings),
+    )
+
+
+def _unsteady(cell: Cell, sample: Sample) -> Iterable[str]:
+    if tokens.is_exact(cell) and (place := tokens.first_difference(cell.token_ids, sample.token_ids)):
+        yield f"{tokens.UNSTEADY}: repeat {repeats_done(cell) + 1} differs from token {place} on."
+
+
+def _waits(sample: Sample) -> Iterable[float]:
+    """A pass that gives several tokens shares its time among them."""
+    for earlier, step in pairwise(sample.passes[1:]):
+        yield from [round((step.ended_s - earlier.ended_s) / len(step.tokens), 7)] * len(step.tokens)
+
+
+def _roofline(plan: Plan, bandwidths: Bandwidths) -> Roofline | None:
+    line = plan.roofline(bandwidths)
+    if not line.stage_s or (plan.tier_bytes("drive") and not bandwidths.drive_bytes_per_s):
+        return None
+    return Roofline(stage_s=line.stage_s, bottleneck=line.bottleneck, pass_s=line.pass_s)
+
+
+def _placement(model: Model, plan: Plan) -> tuple[TierBytes, ...]:
+    layer_of = {
+        tensor.name: str(sublayer.layer)
+        for sublayer in model.sublayers
+        for tensor in model.matrices(sublayer)
+    }
+    sizes: dict[str, Counter[str]] = defaultdict(Counter)
+    for sublayer in model.sublayers:
+        sizes[str(sublayer.layer)]["skipped"] += (
+            0 if sublayer in plan.sublayers else model.sublayer_bytes(sublayer)
+        )
+    for piece in plan.pieces:
+        sizes[layer_of.get(piece.tensor.name, "output")][piece.tier] += piece.size_bytes
+    return tuple(TierBytes(name=name, **tiers) for name, tiers in sizes.items())
+
+
+def _sum(placement: Sequence[TierBytes]) -> TierBytes:
+    tiers = TierBytes.model_fields.keys() - {"name"}
+    totals: dict[str, Any] = {tier: sum(getattr(layer, tier) for layer in placement) for tier in tiers}
+    return TierBytes(**totals)
+
+
+def _timeline(sample: Sample, most: int) -> tuple[Span, ...]:
+    """Where there are too many spans, those with the shortest gaps between them are joined."""
+    spans = sorted(sample.timeline, key=lambda span: (span.lane, span.start_s))
+    gaps = {
+        index: late.start_s - early.end_s
+        for index, (early, late) in enumerate(pairwise(spans), start=1)
+        if early.lane == late.lane
+    }
+    joined = set(heapq.nsmallest(len(spans) - most, gaps, key=gaps.__getitem__))
+    kept: list[Span] = []
+    for index, span in enumerate(spans):
+        start_s = kept.pop().start_s if index in joined else round(span.start_s, 7)
+        kept.append(Span(lane=span.lane, name=span.name, start_s=start_s, end_s=round(span.end_s, 7)))
+    return tuple(kept)

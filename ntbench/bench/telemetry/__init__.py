@@ -1,0 +1,1 @@
+"""Sensor readings during a run."""

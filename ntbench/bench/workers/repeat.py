@@ -1,0 +1,190 @@
+"""One repeat of one cell, as it runs in a worker: load, warm up, then time a prompt and its continuation."""
+
+import math
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from ntbench.bench.workers.disturbance import Disturbance, watch_machine
+from ntbench.common.errors import InputError
+from ntbench.common.progress import Progress
+from ntbench.engine.assembly import Engine, open_engine
+from ntbench.engine.decoding.generate import generate
+from ntbench.engine.decoding.speculative.speculation import Speculation, open_draft, prepare_speculation
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.models.model import Model
+from ntbench.engine.planning.placement import Plan
+from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.settings import Settings
+from ntbench.engine.sources.files import changed_error
+from ntbench.engine.weights.timeline import Span
+
+WARM_UP_PASSES = 4
+LEAST_PASSES = 3  # the prompt's, one that is not timed, and one that is
+
+_STILL_S = 0.03
+_SETTLE_LIMIT_S = 5.0
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """How a job names a model, so that a file that was replaced since the run began is noticed."""
+
+    path: Path
+    fingerprint: str
+
+    @classmethod
+    def of(cls, model: Model) -> "ModelFile":
+        return cls(model.paths[0], model.fingerprint)
+
+    def open(self) -> Model:
+        model = open_model(self.path)
+        if model.fingerprint != self.fingerprint:
+            raise changed_error(self.path)
+        return model
+
+
+@dataclass(frozen=True)
+class Pass:
+    tokens: list[int]
+    ended_s: float  # by `time.perf_counter`, which all processes share
+    cpu_s: float
+    drive_bytes: int  # a running count
+
+
+@dataclass(frozen=True)
+class Sample:
+    plan: Plan
+    load_s: float
+    first_token_s: float
+    passes: list[Pass]  # the prompt's, one that is not timed, and the timed ones
+    drive_bytes_per_pass: float
+    disturbance: Disturbance
+    timeline: list[Span]
+    peak_rss_bytes: int
+    vram_bytes: int | None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for step in self.passes for token in step.tokens]
+
+    @property
+    def timed(self) -> list[Pass]:
+        return self.passes[2:]
+
+    @property
+    def timed_tokens(self) -> int:
+        return sum(len(step.tokens) for step in self.timed)
+
+    @property
+    def window_s(self) -> tuple[float, float]:
+        return self.passes[1].ended_s, self.passes[-1].ended_s
+
+    @property
+    def decode_s(self) -> float:
+        return self.passes[-1].ended_s - self.passes[1].ended_s
+
+
+@dataclass(frozen=True)
+class Repeat:
+    model: ModelFile
+    settings: Settings
+    bandwidths: Bandwidths
+    draft: str | Path | None
+    prompt_ids: tuple[int, ...]
+    tokens: int
+    seconds: float  # ends the decoding before `tokens`...
+    least_tokens: int  # ...but not before this many
+    with_timeline: bool
+
+    def __call__(self, progress: Progress) -> Sample:
+        began_s = time.perf_counter()
+        model = self.model.open()
+        with open_engine(
+            model, self.settings, open_draft(model, self.draft), self.bandwidths, progress
+        ) as engine:
+            load_s = time.perf_counter() - began_s
+            speculation = prepare_speculation(engine, self.draft, progress=progress)
+            slow = self._warm_up(engine, speculation, progress)
+            return self._measure(engine, self._generate(engine, speculation), load_s, slow, progress)
+
+    def _generate(self, engine: Engine, speculation: Speculation | None) -> Iterator[list[int]]:
+        room = engine.transformer.context - len(self.prompt_ids)
+        return generate(engine.transformer, self.prompt_ids, room, speculation=speculation)
+
+    def _warm_up(self, engine: Engine, speculation: Speculation | None, progress: Progress) -> bool:
+        """Compile the kernels and record the pass. Returns whether the drive makes each pass precious."""
+        began_s = time.perf_counter()
+        progress("Warming up", 0, WARM_UP_PASSES)
+        for done, _ in enumerate(islice(self._generate(engine, speculation), WARM_UP_PASSES), start=1):
+            progress("Warming up", done, WARM_UP_PASSES)
+            if engine.plan.tier_bytes("drive") and time.perf_counter() - began_s > self.seconds / 2:
+                return done == 1 and time.perf_counter() - began_s > self.seconds
+        return False
+
+    def _measure(
+        self, engine: Engine, generation: Iterator[list[int]], load_s: float, slow: bool, progress: Progress
+    ) -> Sample:
+        timeline: list[Span] = []
+
+        def recorded_pass() -> Iterator[list[int]]:
+            with engine.timeline() as spans:
+                tokens = list(islice(generation, 1))
+            timeline.extend(spans)
+            yield from tokens
+
+        # A slow cell cannot afford a pass for the timeline alone, so it records the one that is not timed.
+        early = self.with_timeline and slow
+        measured = chain(islice(generation, 1), recorded_pass(), generation) if early else generation
+        drive_bytes = _settled_count(engine)
+        progress("Reading the prompt", 0, 1)
+        with watch_machine() as disturbance:
+            began_s = time.perf_counter()
+            passes = self._decode(engine, measured, progress)
+        count = math.ceil(len(self.prompt_ids) / engine.transformer.batch) + len(passes) - 1
+        if self.with_timeline and not early:
+            count += len(list(recorded_pass()))
+        return Sample(
+            plan=engine.plan,
+            load_s=load_s,
+            first_token_s=passes[0].ended_s - began_s,
+            passes=passes,
+            drive_bytes_per_pass=(_settled_count(engine) - drive_bytes) / count,
+            disturbance=disturbance,
+            timeline=timeline,
+            peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            vram_bytes=engine.vram_held_bytes(),
+        )
+
+    def _decode(self, engine: Engine, generation: Iterator[list[int]], progress: Progress) -> list[Pass]:
+        """The pass after the prompt is not timed: it finds the ring full, which no later one does."""
+        passes: list[Pass] = []
+        made = 0
+        for tokens in generation:
+            passes.append(
+                Pass(tokens, time.perf_counter(), time.process_time(), engine.counted_drive_bytes())
+            )
+            made += len(tokens)
+            progress("Decoding", min(made, self.tokens - 1), self.tokens)
+            if len(passes) >= LEAST_PASSES and made >= self.least_tokens:
+                elapsed_s = passes[-1].ended_s - passes[1].ended_s
+                if made >= self.tokens or elapsed_s >= self.seconds:
+                    break
+        if len(passes) < LEAST_PASSES:
+            raise InputError("The model's context ended before a pass could be timed.", "Shorten the prompt.")
+        return passes
+
+
+def _settled_count(engine: Engine) -> int:
+    """The drive's count once the prefetch has filled the ring, so that two counts differ by whole passes."""
+    count = engine.counted_drive_bytes()
+    limit_s = time.perf_counter() + _SETTLE_LIMIT_S
+    while engine.plan.tier_bytes("drive") and time.perf_counter() < limit_s:
+        time.sleep(_STILL_S)
+        earlier, count = count, engine.counted_drive_bytes()
+        if count == earlier:
+            break
+    return count

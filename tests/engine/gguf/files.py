@@ -1,0 +1,47 @@
+"""Makes GGUF files that are wrong in one chosen way."""
+
+import pytest
+
+from ntbench.common.errors import InputError
+from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.gguf.writer import lay_out
+from ntbench.engine.models.config import Shape
+from ntbench.engine.models.loader import open_model
+from ntbench.engine.synth.vocabulary import synthetic_vocabulary
+
+SHAPE = Shape(
+    "llama",
+    layers=1,
+    hidden=32,
+    feed_forward=32,
+    heads=2,
+    kv_heads=1,
+    head_size=16,
+    vocabulary=264,
+    context=64,
+)
+METADATA = SHAPE.metadata() | synthetic_vocabulary(SHAPE.vocabulary)
+TENSORS = {name: (FORMATS["F32"], *size) for name, size in SHAPE.tensors().items()}
+
+
+def write_gguf(path, metadata, tensors):
+    layout = lay_out(
+        {key: value for key, value in metadata.items() if value is not None},
+        {name: value for name, value in tensors.items() if value is not None},
+    )
+    path.write_bytes(layout.header.ljust(layout.file_bytes, b"\0"))
+    return path
+
+
+def changed_model(folder, metadata=None, tensors=None):
+    """A small model with some keys and tensors added, replaced or, where given as None, left out."""
+    return write_gguf(folder / "model.gguf", METADATA | (metadata or {}), TENSORS | (tensors or {}))
+
+
+def refusal(path, use=lambda model: None):
+    """The message with which the file is refused. It must name the file and a next step."""
+    with pytest.raises(InputError) as caught:
+        use(open_model(path))
+    assert str(path) in caught.value.cause
+    assert caught.value.fix
+    return str(caught.value)

@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ntbench.common.sizes import GIB
+from ntbench.engine.staging.striping import Striping, part_bytes, shares_for
+
+PAGE = 4096
+BANDWIDTHS = st.lists(st.floats(1e8, 15e9), min_size=1, max_size=4)
+
+
+@given(pages=st.integers(1, 400), rates=BANDWIDTHS, data=st.data())
+def test_runs_follow_a_plain_dealing_of_pages(pages, rates, data):
+    shares = shares_for(pages * PAGE, rates)
+    starts = [GIB * drive for drive in range(len(rates))]
+    dealt, ends = [], list(starts)
+    while len(dealt) < pages:
+        for drive, share in enumerate(shares):
+            dealt += [(drive, ends[drive] + offset) for offset in range(0, share, PAGE)]
+            ends[drive] += share
+    assert ends == [start + part_bytes(pages * PAGE, shares, drive) for drive, start in enumerate(starts)]
+
+    first = data.draw(st.integers(0, pages - 1))
+    count = data.draw(st.integers(1, pages - first))
+    found = {
+        run.done_bytes + offset: (run.drive, run.offset + offset)
+        for run in Striping(shares, starts).runs(first * PAGE, count * PAGE)
+        for offset in range(0, run.size_bytes, PAGE)
+    }
+    assert found == {page * PAGE: dealt[first + page] for page in range(count)}
+
+
+@given(rates=BANDWIDTHS)
+def test_shares_of_a_large_model_follow_the_rates(rates):
+    shares = shares_for(40 * GIB, rates)
+    for share, rate in zip(shares, rates, strict=True):
+        assert share / sum(shares) == pytest.approx(rate / sum(rates), abs=0.005)
