@@ -13,7 +13,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
 from ntbench.profiles import document, schema, values
 from ntbench.profiles.document import LineError, line_of
-from ntbench.profiles.schema import DefaultModel, Entry, ModelSpec, Point, Profile, SyntheticModel
+from ntbench.profiles.schema import DefaultModel, MatrixEntry, ModelSpec, Point, Profile, SyntheticModel
 
 BUILTIN_NAMES = ("quick", "review", "ssd", "rtx3090-70b")
 
@@ -63,7 +63,7 @@ def parse_profile(text: str, path: Path) -> Profile:
         root = document.compose(text)
         if root is None:
             raise InputError(f"The profile {path} is empty.", "`ntbench profiles quick` prints one to edit.")
-        return _Parser(path.absolute().parent).profile(root, path.stem, text)
+        return _ProfileParser(path.absolute().parent).profile(root, path.stem, text)
     except LineError as error:
         raise InputError(f"Line {error.line} of the profile {path}: {error.cause}", error.fix) from error
 
@@ -89,7 +89,7 @@ def _read(node: Node, key: str, read: values.Reader) -> Any:
         raise LineError(line_of(node), f"{key}: {error.cause}", error.fix) from error
 
 
-class _Parser:
+class _ProfileParser:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._cells = 0
@@ -134,7 +134,7 @@ class _Parser:
                 axes[key] = [self._folder / value if isinstance(value, Path) else value for value in given]
         return axes
 
-    def _groups(self, nodes: list[Node], shared: dict[str, list[Any]]) -> Iterator[Entry]:
+    def _groups(self, nodes: list[Node], shared: dict[str, list[Any]]) -> Iterator[MatrixEntry]:
         named: dict[str, int] = {}
         for node in nodes:
             found = document.fields(node, ("name", *_AXES), "a cell")
@@ -146,7 +146,7 @@ class _Parser:
                 named[name] = line_of(found["name"])
             yield from self._expand(node, shared | self._axes(found), name)
 
-    def _expand(self, node: Node, axes: dict[str, list[Any]], name: str | None) -> Iterator[Entry]:
+    def _expand(self, node: Node, axes: dict[str, list[Any]], name: str | None) -> Iterator[MatrixEntry]:
         keys = [key for key in _AXES if key in axes]
         self._cells += math.prod(len(axes[key]) for key in keys)
         _check_size(self._cells, node)
@@ -159,7 +159,9 @@ class _Parser:
                     f"the placement {point.placement!r} sets the tiers' shares itself.",
                     "Drop `placement`, or drop `resident_share` and `ram_share`.",
                 )
-            yield Entry(point if point.skip else replace(point, skip_method=Point.skip_method), name, varied)
+            yield MatrixEntry(
+                point if point.skip else replace(point, skip_method=Point.skip_method), name, varied
+            )
 
 
 def _check_size(cells: int, node: Node) -> None:

@@ -43,7 +43,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Entry:
+class MatrixEntry:
     """A point of the matrix, with the name that the file gave to its group."""
 
     point: Point
@@ -71,7 +71,7 @@ ModelSpec = Path | DefaultModel | SyntheticModel
 class Profile:
     name: str
     text: str
-    entries: tuple[Entry, ...]
+    entries: tuple[MatrixEntry, ...]
     description: str = ""
     models: tuple[ModelSpec, ...] = (DefaultModel(),)
     layers: int | None = None  # of the synthetic models

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import format_size
 from ntbench.reports.analysis.cells import model_title
-from ntbench.reports.analysis.comparability import Run
-from ntbench.reports.document import Part, Section, joined
+from ntbench.reports.analysis.comparability import LabelledResult
+from ntbench.reports.document import Chapter, Section, joined
 from ntbench.reports.result import Result
 from ntbench.reports.sections import activity, limits, opening, quality, speed, steps, system, trials
 from ntbench.reports.sections.side_by_side import MAX_RESULTS, side_by_side
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import counted, listed, plain, short
 
 _TRADE_MARKS = re.compile(r"\((?:R|TM)\)| (?:\d+-Core )?Processor| CPU(?= @)")
@@ -44,13 +44,13 @@ def check_counts(results: int, labels: int) -> None:
         )
 
 
-def labelled(results: Sequence[Result], labels: Sequence[str] = ()) -> list[Run]:
+def labelled(results: Sequence[Result], labels: Sequence[str] = ()) -> list[LabelledResult]:
     """Without labels, results are named by the hardware that tells them apart: a path could name the user."""
     check_counts(len(results), len(labels))
     names = [plain(label) for label in labels] or _default_labels(results)
     if labels and (not all(names) or len(set(names)) < len(names)):
         raise InputError("A label is empty, or is given twice.", "Give each result a name of its own.")
-    return [Run(name, result) for name, result in zip(names, results, strict=True)]
+    return [LabelledResult(name, result) for name, result in zip(names, results, strict=True)]
 
 
 def _default_labels(results: Sequence[Result]) -> list[str]:
@@ -77,21 +77,21 @@ def _drives(result: Result) -> str:
 
 
 def _models(result: Result) -> str:
-    subject = Subject(result)
+    subject = ReportData(result)
     models = [study.baseline.model for study in subject.studies] or [cell.model for cell in result.cells]
     return listed(map(model_title, models), limit=2)
 
 
-def parts(runs: Sequence[Run]) -> list[Part]:
+def parts(runs: Sequence[LabelledResult]) -> list[Chapter]:
     if len(runs) == 1:
         return [_part(runs[0])]
     title = listed((short(run.label) for run in runs), MAX_RESULTS)
     subtitle = listed((_models(run.result) for run in runs), limit=3)
-    return [Part("ntbench · side by side", title, subtitle, side_by_side(runs)), *map(_part, runs)]
+    return [Chapter("ntbench · side by side", title, subtitle, side_by_side(runs)), *map(_part, runs)]
 
 
-def _part(run: Run) -> Part:
-    result, subject = run.result, Subject(run.result)
+def _part(run: LabelledResult) -> Chapter:
+    result, subject = run.result, ReportData(run.result)
     sections = [
         Section(title, blocks, subject.labels() if title != "Method" else ())
         for title, write in _SECTIONS.items()
@@ -101,5 +101,5 @@ def _part(run: Run) -> Part:
     work = f"{_models(result) or 'No model'} on {_processor(result)}"
     ram = f"{format_size(result.host.ram_bytes)} of RAM" if result.host.ram_bytes else ""
     if run.label:
-        return Part(kicker, short(run.label, 120), joined(work, ram, _drives(result)), sections)
-    return Part(kicker, work, joined(ram, _drives(result)), sections)
+        return Chapter(kicker, short(run.label, 120), joined(work, ram, _drives(result)), sections)
+    return Chapter(kicker, work, joined(ram, _drives(result)), sections)

@@ -24,7 +24,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableCell:
     """A table's cell, with a quieter second line."""
 
     text: str
@@ -37,7 +37,7 @@ class Table:
     """The first column names the row."""
 
     head: Sequence[str]
-    rows: Sequence[Sequence[Entry | str]]
+    rows: Sequence[Sequence[TableCell | str]]
     numeric: bool = True
 
 
@@ -76,21 +76,21 @@ class Folded:
     """Detail that the page shows on a click."""
 
     title: str
-    block: Table | Code
+    element: Table | Code
 
 
-Block = Paragraph | Heading | Code | Table | Items | Tiles | Chart | Gallery | Folded
+Element = Paragraph | Heading | Code | Table | Items | Tiles | Chart | Gallery | Folded
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Block]
+    elements: Sequence[Element]
     labels: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Part:
+class Chapter:
     """One result's report, or the comparison of several."""
 
     kicker: str
@@ -100,11 +100,11 @@ class Part:
 
     def charts(self) -> Iterator[Chart]:
         for section in self.sections:
-            for block in section.blocks:
-                if isinstance(block, Chart):
-                    yield block
-                elif isinstance(block, Gallery):
-                    yield from block.charts
+            for element in section.elements:
+                if isinstance(element, Chart):
+                    yield element
+                elif isinstance(element, Gallery):
+                    yield from element.charts
 
 
 def joined(*pieces: str | None, labels: Iterable[str] = ()) -> str:

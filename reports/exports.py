@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ntbench.common.files import write_atomically
 from ntbench.reports.analysis.cells import compare_cells
-from ntbench.reports.analysis.comparability import Run
+from ntbench.reports.analysis.comparability import LabelledResult
 from ntbench.reports.analysis.labels import labels_of, model_labels
 from ntbench.reports.charts.render import exported
 from ntbench.reports.contents import labelled, parts
 from ntbench.reports.document import joined
 from ntbench.reports.result import Cell, Peer, Result, median_of
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import interval, percentile
 from ntbench.reports.wording import plain
 
@@ -48,8 +48,8 @@ def _as_text(value: object) -> object:
     return _FORMULA.sub("'", plain(value)) if isinstance(value, str) else value
 
 
-def _rows(run: Run) -> Iterator[dict[str, object]]:
-    subject = Subject(run.result)
+def _rows(run: LabelledResult) -> Iterator[dict[str, object]]:
+    subject = ReportData(run.result)
     for cell in run.result.cells:
         settings = {"source": cell.source, "skip": cell.skip, "draft": cell.draft}
         settings |= cell.settings.model_dump(include={"backend", "threads", "offload", "prompt_tokens"})
@@ -59,7 +59,7 @@ def _rows(run: Run) -> Iterator[dict[str, object]]:
         yield _common(run, peer, ["peer", *model_labels(peer.model)])
 
 
-def _common(run: Run, row: Cell | Peer, labels: list[str]) -> dict[str, object]:
+def _common(run: LabelledResult, row: Cell | Peer, labels: list[str]) -> dict[str, object]:
     fields: dict[str, object] = {
         "result": run.label,
         "cell": row.name,
@@ -78,7 +78,7 @@ def _common(run: Run, row: Cell | Peer, labels: list[str]) -> dict[str, object]:
     return fields
 
 
-def _figures(subject: Subject, cell: Cell) -> dict[str, object]:
+def _figures(subject: ReportData, cell: Cell) -> dict[str, object]:
     fields: dict[str, object] = {
         "token_p50_s": percentile(cell.token_s, 50),
         "token_p99_s": percentile(cell.token_s, 99),

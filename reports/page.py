@@ -49,7 +49,7 @@ def _environment(finalize: Callable[[object], object], autoescape: bool) -> jinj
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.filters["kind"] = lambda element: type(element).__name__
     return environment
 
 

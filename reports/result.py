@@ -67,7 +67,7 @@ def median_of(measure: Measure | None) -> float | None:
     return measure.median if measure else None
 
 
-class Drive(Record):
+class DriveRecord(Record):
     """Holds no serial number. Cells refer to a drive by `name`."""
 
     name: Text
@@ -78,14 +78,14 @@ class Drive(Record):
     file_system: Text | None = None
 
 
-class Gpu(Record):
+class GpuRecord(Record):
     name: Text
     vram_bytes: Count | None = None
     driver: Text | None = None
     link: Text | None = None  # the best that the card and its slot allow
 
 
-class Check(Record):
+class CheckRecord(Record):
     """A finding of `ntbench doctor`."""
 
     id: Text
@@ -94,7 +94,7 @@ class Check(Record):
     fix: Text | None = None
 
 
-class Host(Record):
+class HostRecord(Record):
     """The test system. Holds no host name, user name, path or serial number."""
 
     cpu: Text | None = None
@@ -103,10 +103,10 @@ class Host(Record):
     os: Text | None = None
     kernel: Text | None = None
     virtual: bool = False
-    gpu: Gpu | None = None
-    drives: Few[Drive] = ()
+    gpu: GpuRecord | None = None
+    drives: Few[DriveRecord] = ()
     software: dict[Text, Text] = {}  # {"Python": "3.12.4"}
-    checks: Few[Check] = ()
+    checks: Few[CheckRecord] = ()
 
 
 class ReadTrial(Record):
@@ -138,7 +138,7 @@ class ModelFacts(Record):
     full_layers: Count | None = None  # the shape's own count, where the file was made with fewer
 
 
-class Settings(Record):
+class SettingsRecord(Record):
     """What the cell was asked to do, besides its model, source, skip and draft."""
 
     backend: Literal["cpu", "cuda"] = "cpu"
@@ -165,7 +165,7 @@ class TierBytes(Record):
     skipped: Count = 0
 
 
-class Roofline(Record):
+class RooflineRecord(Record):
     """The least time that one pass can take on the measured ceilings."""
 
     stage_s: dict[Stage, Amount]
@@ -178,7 +178,7 @@ class DriveBytes(Record):
     measured: Amount | None = None
 
 
-class Quality(Record):
+class QualityRecord(Record):
     """Against the full model, on held-out text. With no figures, `note` says why."""
 
     perplexity: Amount | None = None
@@ -193,7 +193,7 @@ class Quality(Record):
     note: Text | None = None  # "not meaningful" for a synthetic model
 
 
-class Span(Record):
+class SpanRecord(Record):
     lane: Literal["read", "upload", "compute"]
     name: Text = ""
     start_s: Number
@@ -233,7 +233,7 @@ class Cell(Record):
     source: Source = "direct"
     skip: Share = 0.0
     draft: Text | None = None  # "self", "lookup" or a model's name
-    settings: Settings = Settings()
+    settings: SettingsRecord = SettingsRecord()
     drives: Few[Text] = ()  # names from `host.drives`
 
     token_ids: Many[Count] = ()
@@ -246,12 +246,12 @@ class Cell(Record):
 
     tier_bytes: TierBytes | None = None
     placement: Annotated[tuple[TierBytes, ...], Field(max_length=500, fail_fast=True)] = ()  # in pass order
-    roofline: Roofline | None = None
+    roofline: RooflineRecord | None = None
     roofline_fraction: Amount | None = None  # passes per second times `roofline.pass_s`
     drive_bytes_per_token: DriveBytes | None = None
-    quality: Quality | None = None
+    quality: QualityRecord | None = None
 
-    timeline: Annotated[tuple[Span, ...], Field(max_length=20_000, fail_fast=True)] = ()  # one pass
+    timeline: Annotated[tuple[SpanRecord, ...], Field(max_length=20_000, fail_fast=True)] = ()  # one pass
     telemetry: Telemetry | None = None
     link_under_load: Text | None = None
     joules_per_token: Amount | None = None  # the GPU's alone
@@ -291,7 +291,7 @@ class TokenCheck(Record):
     ties: Few[Text] = ()  # a sentence for each difference that rounding explains
 
 
-class Profile(Record):
+class ProfileRecord(Record):
     name: Text
     text: Text = ""  # the YAML
     repeats: Count | None = None
@@ -304,8 +304,8 @@ class Result(Record):
     elapsed_s: Amount = 0.0
     finished: bool = True
     command: Text = ""  # repeats the run; names files without their folders
-    profile: Profile
-    host: Host
+    profile: ProfileRecord
+    host: HostRecord
     ceilings: Ceilings
     cells: Few[Cell]
     peers: Few[Peer] = ()

@@ -8,7 +8,7 @@ from ntbench.reports.advice import bottleneck, what_to_buy
 from ntbench.reports.analysis.cells import (
     OTHER_WORK,
     SOURCE_NAMES,
-    Change,
+    Difference,
     budgets_in_words,
     changes,
     compare_cells,
@@ -31,7 +31,7 @@ _OTHER_STUDIES = 3
 
 
 @dataclass(frozen=True)
-class Finding:
+class Conclusion:
     title: str
     text: str
 
@@ -51,7 +51,7 @@ def headline(result: Result) -> str:
     return "There is no verdict: no cell was measured."
 
 
-def findings(result: Result) -> list[Finding]:
+def findings(result: Result) -> list[Conclusion]:
     found = studies(result)
     if not found:
         return []
@@ -71,7 +71,7 @@ def findings(result: Result) -> list[Finding]:
         "Other models and prompts": _others(study, found[1:]),
     }
     texts = {title: " ".join(sentences) for title, sentences in answers.items()}
-    return [Finding(title, text) for title, text in texts.items() if text]
+    return [Conclusion(title, text) for title, text in texts.items() if text]
 
 
 def _labelled_title(model: ModelFacts) -> str:
@@ -90,9 +90,9 @@ def _headline(study: Study) -> str:
     where = f" in {budgets}" if budgets else f" with {placement_in_words(best)}" if best.tier_bytes else ""
     text = f"{model} runs at {speed(speed_of(best))}{where}"
     if best.draft:
-        text += f" ({setting_in_words(best, Change.DRAFT)})"
+        text += f" ({setting_in_words(best, Difference.DRAFT)})"
     if study.is_lossy(best):
-        return f"{text}, with {setting_in_words(best, Change.SKIP)}."
+        return f"{text}, with {setting_in_words(best, Difference.SKIP)}."
     if best is not study.baseline:
         gain = against(compare_cells(study.baseline, best), study.baseline_name)
         if (advised := study.advised) and advised is not best:
@@ -112,7 +112,7 @@ def _split(study: Study) -> Iterator[str]:
         steps = list(group)
         whole = compare_cells(steps[0].before, steps[-1].after)
         doubt = " (within the noise)" if whole.verdict == "no difference" else ""
-        article = "the " if steps[0].changes[0] in (Change.SOURCE, Change.DRIVE) else ""
+        article = "the " if steps[0].changes[0] in (Difference.SOURCE, Difference.DRIVE) else ""
         shares.append(f"{times(whole.ratio)} from {article}{cause}{doubt}")
     yield f"The {times(fall.total.ratio)} of {quoted(study.best.name)} is {listed(shares)}."
     if not fall.total.differs:
@@ -122,7 +122,7 @@ def _split(study: Study) -> Iterator[str]:
 
 
 def _io_path(study: Study) -> Iterator[str]:
-    rivals = [cell for cell in study.cells if changes(study.baseline, cell) == [Change.SOURCE]]
+    rivals = [cell for cell in study.cells if changes(study.baseline, cell) == [Difference.SOURCE]]
     ours = fastest_of(cell for cell in rivals if not cell.source.startswith("mmap"))
     if ours:
         mmaps = [study.baseline, *(cell for cell in rivals if cell.source.startswith("mmap"))]
@@ -134,7 +134,9 @@ def _lossy(study: Study) -> Iterator[str]:
     cell = fastest_of(filter(study.is_lossy, study.contenders))
     if cell is None or cell is study.baseline:
         return
-    losses = [change for change in changes(study.baseline, cell) if change in (Change.QUANT, Change.SKIP)]
+    losses = [
+        change for change in changes(study.baseline, cell) if change in (Difference.QUANT, Difference.SKIP)
+    ]
     yield (
         f"{quoted(cell.name)} reaches {speed(speed_of(cell))}, "
         f"{against(compare_cells(study.baseline, cell), study.baseline_name)}, but it is no longer the "
@@ -165,7 +167,7 @@ def _damage(study: Study, cell: Cell) -> str:
 
 
 def _speculation(study: Study) -> Iterator[str]:
-    pairs = [(plain, drafted) for plain, drafted in study.pairs(Change.DRAFT) if not plain.draft]
+    pairs = [(plain, drafted) for plain, drafted in study.pairs(Difference.DRAFT) if not plain.draft]
     if pairs:
         plain, drafted = max(pairs, key=lambda pair: (not study.is_limit(pair[1]), speed_of(pair[1])))
         yield (
@@ -191,13 +193,13 @@ def offload_answer(study: Study) -> Iterator[str]:
 
 
 def driver_answer(result: Result, study: Study) -> Iterator[str]:
-    pairs = [*study.pairs(Change.SOURCE), *study.pairs(Change.SOURCE, Change.DRIVE)]
+    pairs = [*study.pairs(Difference.SOURCE), *study.pairs(Difference.SOURCE, Difference.DRIVE)]
     trials = (pair for pair in pairs if pair[0].source in ("staged", "direct") and pair[1].source == "nvme")
     if (trial := next(trials, None)) is None:
         return
     kernel, ours = trial
     ratio = against(compare_cells(kernel, ours), "direct I/O through the kernel")
-    if Change.DRIVE in changes(kernel, ours):
+    if Difference.DRIVE in changes(kernel, ours):
         yield f"NVMe-direct is {ratio}, but on another drive. A “staged” cell would tell driver from drive."
     else:
         yield f"On the same drive and layout, NVMe-direct is {ratio}."

@@ -53,7 +53,9 @@ def draw_up(request: Request, profile: Profile, say: Say, progress: Progress) ->
         ntbench_version=__version__,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         command=scrub(request.command()),
-        profile=records.Profile(name=scrub(profile.name), text=scrub(profile.text), repeats=profile.repeats),
+        profile=records.ProfileRecord(
+            name=scrub(profile.name), text=scrub(profile.text), repeats=profile.repeats
+        ),
         host=host,
         ceilings=Ceilings(),
         cells=tuple(work.cell(profile) for work in works),

@@ -23,7 +23,7 @@ from ntbench.engine.layer_skip.skip import Skip
 from ntbench.engine.models.model import Sublayer
 from ntbench.engine.settings import STAGED_SOURCES
 from ntbench.profiles.schema import Profile
-from ntbench.reports.result import Cell, Quality
+from ntbench.reports.result import Cell, QualityRecord
 from ntbench.reports.storage import MAX_VALUES
 
 _SERIES_VALUES = MAX_VALUES * 2 // 3  # so that the largest matrix still gives a result that can be read
@@ -193,7 +193,7 @@ class Runner:
         for groups in self._scored():
             for group, found in scorer.score(groups, lambda work: not slots[work.task.name].cell.quality):
                 if isinstance(found, NtbenchError):
-                    found = Quality(note=f"{scoring.NOT_MEASURED}: {self._rig.scrub(found.cause)}")
+                    found = QualityRecord(note=f"{scoring.NOT_MEASURED}: {self._rig.scrub(found.cause)}")
                 for slot in (slots[work.task.name] for work in group):
                     slot.cell = updated(slot.cell, quality=slot.cell.quality or found)
                 save()

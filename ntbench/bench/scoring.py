@@ -16,9 +16,9 @@ from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress
 from ntbench.engine.evaluation import quality
 from ntbench.engine.models.model import Model, Sublayer
-from ntbench.reports.result import Quality
+from ntbench.reports.result import QualityRecord
 
-NOT_MEANINGFUL = Quality(note="not meaningful")
+NOT_MEANINGFUL = QualityRecord(note="not meaningful")
 NOT_MEASURED = "not measured"
 
 
@@ -60,7 +60,7 @@ class Scorer:
 
     def score(
         self, groups: list[list[Work]], wanted: Callable[[Work], bool]
-    ) -> Iterator[tuple[list[Work], Quality | NtbenchError]]:
+    ) -> Iterator[tuple[list[Work], QualityRecord | NtbenchError]]:
         """Score the wanted groups against the largest of their files, with nothing skipped."""
         full = max((group[0] for group in groups), key=lambda work: work.task.subject.pass_bytes)
         missing = [group for group in groups if any(map(wanted, group))]
@@ -78,7 +78,7 @@ class Scorer:
                 else:
                     yield group, self._attempt(work, full, logits)
 
-    def _attempt(self, work: Work, full: Work | None, logits: Path) -> Quality | NtbenchError:
+    def _attempt(self, work: Work, full: Work | None, logits: Path) -> QualityRecord | NtbenchError:
         """With no `full` model to compare with, this one is recorded as that."""
         try:
             skipped = self._skipped(work) if full else frozenset()
@@ -93,8 +93,8 @@ class Scorer:
         return _record(found, f"{full.model.name} {full.model.quantization}" if full and other else None)
 
 
-def _record(found: quality.Quality, reference: str | None) -> Quality:
-    return Quality(
+def _record(found: quality.Quality, reference: str | None) -> QualityRecord:
+    return QualityRecord(
         perplexity=min(found.perplexity, 1e18),
         perplexity_se=min(found.perplexity_error, 1e18),
         kl=found.kl,

@@ -18,7 +18,16 @@ from ntbench.engine.models.model import Model
 from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.settings import STAGED_SOURCES, Settings, SourceName
 from ntbench.hostprep.doctor.description import describe_storage, describe_system
-from ntbench.reports.result import Ceilings, Check, Drive, Gpu, Host, Measure, ReadTrial, Record
+from ntbench.reports.result import (
+    Ceilings,
+    CheckRecord,
+    DriveRecord,
+    GpuRecord,
+    HostRecord,
+    Measure,
+    ReadTrial,
+    Record,
+)
 
 R = TypeVar("R", bound=Record)
 
@@ -27,21 +36,23 @@ R = TypeVar("R", bound=Record)
 class Route:
     """Where a cell's streamed weights come from, and the ceilings that it runs under."""
 
-    drives: tuple[Drive, ...]
+    drives: tuple[DriveRecord, ...]
     thermometers: tuple[Path, ...]
     bandwidths: Bandwidths
 
 
-def describe_host(models: Path, scrub: Scrubber) -> Host:
+def describe_host(models: Path, scrub: Scrubber) -> HostRecord:
     system = describe_system(models)
     checks = tuple(
-        Check(id=check.id, status=check.status, seen=scrub(check.seen), fix=scrub(check.fix or "") or None)
+        CheckRecord(
+            id=check.id, status=check.status, seen=scrub(check.seen), fix=scrub(check.fix or "") or None
+        )
         for check in system.checks
     )
-    return _record(Host, system, gpu=system.gpu and _record(Gpu, system.gpu), checks=checks)
+    return _record(HostRecord, system, gpu=system.gpu and _record(GpuRecord, system.gpu), checks=checks)
 
 
-def machine_key(host: Host) -> str:
+def machine_key(host: HostRecord) -> str:
     """Stays the same over a reboot and over `bind`."""
     kind = (host.cpu, host.cores, round((host.ram_bytes or 0) / (4 * GIB)), host.gpu and host.gpu.name)
     return hashlib.sha256(repr(kind).encode()).hexdigest()[:16]
@@ -63,12 +74,12 @@ class Testbed:
         self._progress = progress
         self._first_device = _device(first)
         self._measured: dict[Path, Bandwidths] = {}
-        self._drives: dict[Hashable, tuple[Drive, Path | None]] = {}
+        self._drives: dict[Hashable, tuple[DriveRecord, Path | None]] = {}
         self._staged: dict[tuple[Path, SourceName], tuple[Hashable, ...]] = {}
         self.ceilings = known or _record(Ceilings, self._measure(first))
         self._add_drive(self._first_device, first.paths[0])
 
-    def drives(self, earlier: Sequence[Drive]) -> tuple[Drive, ...]:
+    def drives(self, earlier: Sequence[DriveRecord]) -> tuple[DriveRecord, ...]:
         """A drive that is bound now is known in less detail than when the kernel had it."""
         now = {drive.name: drive for drive, _ in self._drives.values()}
         return tuple((now | {drive.name: drive for drive in earlier}).values())
@@ -117,7 +128,7 @@ class Testbed:
             )
         return self._staged[model.paths[0], source]
 
-    def _staged_bandwidth(self, model: Model, source: SourceName, drives: Sequence[Drive]) -> float:
+    def _staged_bandwidth(self, model: Model, source: SourceName, drives: Sequence[DriveRecord]) -> float:
         """The best that any source has read from these drives."""
         name = " + ".join(drive.name for drive in drives)
         if not any((trial.source, trial.drive) == (source, name) for trial in self.ceilings.reads):
@@ -134,7 +145,7 @@ class Testbed:
             storage = describe_storage(address)
             name = known.pop("name", storage.name)
             twins = sum(drive.name.partition(" #")[0] == name for drive, _ in self._drives.values())
-            drive = _record(Drive, storage, name=f"{name} #{twins + 1}" if twins else name, **known)
+            drive = _record(DriveRecord, storage, name=f"{name} #{twins + 1}" if twins else name, **known)
             self._drives[place] = drive, storage.temperature_file
         return place
 

@@ -20,7 +20,7 @@ SOURCE_NAMES: dict[Source, str] = {
 STAGE_NAMES: dict[Stage, str] = {"drive": "drive", "link": "PCIe link", "vram": "VRAM", "ram": "RAM"}
 
 
-class Change(Enum):
+class Difference(Enum):
     """A way in which two cells differ, in the order that a waterfall prefers."""
 
     SOURCE = "I/O path"
@@ -37,7 +37,7 @@ class Change(Enum):
 
 
 # Cells that differ in one of these do different work, so neither is a speed-up of the other.
-OTHER_WORK = frozenset({Change.MODEL, Change.BACKEND, Change.THREADS, Change.PROMPT})
+OTHER_WORK = frozenset({Difference.MODEL, Difference.BACKEND, Difference.THREADS, Difference.PROMPT})
 
 
 def decode(cell: Cell) -> Measure:
@@ -114,23 +114,23 @@ def _drive(cell: Cell) -> tuple[object, ...]:
     return cell.drives, cell.source in ("staged", "nvme")
 
 
-def changes(one: Cell, other: Cell) -> list[Change]:
+def changes(one: Cell, other: Cell) -> list[Difference]:
     """How a cell would be read does not count where it reads nothing."""
     both_read = reads_drive(one) and reads_drive(other)
     other_file = not same_file(one.model, other.model)
     requantized = _shape(one.model) == _shape(other.model) and one.model.quant != other.model.quant
     differs = {
-        Change.SOURCE: both_read and _io_path(one) != _io_path(other),
-        Change.DRIVE: both_read and _drive(one) != _drive(other),
-        Change.TIERS: _limits(one) != _limits(other),
-        Change.OFFLOAD: one.settings.offload != other.settings.offload,
-        Change.QUANT: other_file and requantized,
-        Change.SKIP: _skipping(one) != _skipping(other),
-        Change.DRAFT: one.draft != other.draft,
-        Change.MODEL: other_file and not requantized,
-        Change.BACKEND: one.settings.backend != other.settings.backend,
-        Change.THREADS: one.settings.threads != other.settings.threads,
-        Change.PROMPT: one.settings.prompt_tokens != other.settings.prompt_tokens,
+        Difference.SOURCE: both_read and _io_path(one) != _io_path(other),
+        Difference.DRIVE: both_read and _drive(one) != _drive(other),
+        Difference.TIERS: _limits(one) != _limits(other),
+        Difference.OFFLOAD: one.settings.offload != other.settings.offload,
+        Difference.QUANT: other_file and requantized,
+        Difference.SKIP: _skipping(one) != _skipping(other),
+        Difference.DRAFT: one.draft != other.draft,
+        Difference.MODEL: other_file and not requantized,
+        Difference.BACKEND: one.settings.backend != other.settings.backend,
+        Difference.THREADS: one.settings.threads != other.settings.threads,
+        Difference.PROMPT: one.settings.prompt_tokens != other.settings.prompt_tokens,
     }
     return [change for change, found in differs.items() if found]
 
@@ -155,21 +155,21 @@ def budgets_in_words(cell: Cell) -> str:
     return listed(f"{format_size(size)} of {name}" for name, size in budgets.items() if size)
 
 
-def setting_in_words(cell: Cell, change: Change) -> str:
+def setting_in_words(cell: Cell, change: Difference) -> str:
     """The cell's side of a change."""
     settings = cell.settings
     method = f" by {short(settings.skip_method, 20)}" if settings.skip_method else ""
     offloads = {"stream": "RAM tier uploaded", "cpu": "RAM tier on the CPU", "auto": "RAM tier split"}
     return {
-        Change.SOURCE: SOURCE_NAMES[_io_path(cell)],
-        Change.DRIVE: listed(map(short, cell.drives)) or SOURCE_NAMES[cell.source],
-        Change.TIERS: placement_in_words(cell) or budgets_in_words(cell) or "no budgets",
-        Change.OFFLOAD: offloads[settings.offload],
-        Change.QUANT: short(cell.model.quant, 20),
-        Change.SKIP: f"{percent(cell.skip)} skipped{method}" if cell.skip else "nothing skipped",
-        Change.DRAFT: f"draft: {short(cell.draft, 40)}" if cell.draft else "no draft",
-        Change.MODEL: model_title(cell.model),
-        Change.BACKEND: settings.backend.upper(),
-        Change.THREADS: f"threads: {settings.threads or 'all'}",
-        Change.PROMPT: f"prompt: {settings.prompt_tokens or '?'} tokens",
+        Difference.SOURCE: SOURCE_NAMES[_io_path(cell)],
+        Difference.DRIVE: listed(map(short, cell.drives)) or SOURCE_NAMES[cell.source],
+        Difference.TIERS: placement_in_words(cell) or budgets_in_words(cell) or "no budgets",
+        Difference.OFFLOAD: offloads[settings.offload],
+        Difference.QUANT: short(cell.model.quant, 20),
+        Difference.SKIP: f"{percent(cell.skip)} skipped{method}" if cell.skip else "nothing skipped",
+        Difference.DRAFT: f"draft: {short(cell.draft, 40)}" if cell.draft else "no draft",
+        Difference.MODEL: model_title(cell.model),
+        Difference.BACKEND: settings.backend.upper(),
+        Difference.THREADS: f"threads: {settings.threads or 'all'}",
+        Difference.PROMPT: f"prompt: {settings.prompt_tokens or '?'} tokens",
     }[change]

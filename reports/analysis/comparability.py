@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ntbench.reports.analysis.cells import Change, changes, is_cached, reads_drive, setting_in_words
+from ntbench.reports.analysis.cells import Difference, changes, is_cached, reads_drive, setting_in_words
 from ntbench.reports.analysis.labels import CACHED, EMULATED, MISMATCH, labels_of
 from ntbench.reports.analysis.study import measured
 from ntbench.reports.result import Cell, Result
 from ntbench.reports.wording import short
 
 # The drive and the number of cores are what a reviewer sets side by side.
-_HARDWARE = (Change.DRIVE, Change.THREADS)
+_HARDWARE = (Difference.DRIVE, Difference.THREADS)
 
 
 @dataclass(frozen=True)
-class Run:
+class LabelledResult:
     label: str
     result: Result
 
@@ -22,30 +22,30 @@ class Run:
         return next((cell for cell in self.result.cells if cell.name == name), None)
 
 
-def cell_names(runs: Sequence[Run]) -> list[str]:
+def cell_names(runs: Sequence[LabelledResult]) -> list[str]:
     """Of the cells that any run measured."""
     return list(dict.fromkeys(cell.name for run in runs for cell in measured(run.result)))
 
 
-def obstacles(first: Run, other: Run, one: Cell, two: Cell) -> list[str]:
+def obstacles(first: LabelledResult, other: LabelledResult, one: Cell, two: Cell) -> list[str]:
     """Why a ratio of these two cells' speeds would not be a ratio of hardware."""
     found = [_difference(one, two, change) for change in changes(one, two) if change not in _HARDWARE]
     if reads_drive(one) != reads_drive(two) and one.source != two.source:
-        found.append(_difference(one, two, Change.SOURCE))
+        found.append(_difference(one, two, Difference.SOURCE))
     if is_cached(one) or is_cached(two):
         found.append(CACHED)
     labels = labels_of(first.result, [one]) + labels_of(other.result, [two])
     return found + [label for label in (EMULATED, MISMATCH) if label in labels]
 
 
-def _difference(one: Cell, two: Cell, change: Change) -> str:
+def _difference(one: Cell, two: Cell, change: Difference) -> str:
     first, second = (setting_in_words(cell, change) for cell in (one, two))
     if first == second:
-        return "another model file" if change is Change.MODEL else f"other settings for {change.value}"
+        return "another model file" if change is Difference.MODEL else f"other settings for {change.value}"
     return f"{change.value} ({second}, against {first})"
 
 
-def cautions(first: Run, other: Run) -> Iterator[str]:
+def cautions(first: LabelledResult, other: LabelledResult) -> Iterator[str]:
     """What differs between two whole runs, besides the hardware."""
     one, two = first.result, other.result
     if one.ntbench_version != two.ntbench_version:

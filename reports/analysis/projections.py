@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ntbench.common.sizes import format_size
 from ntbench.reports.analysis.cells import is_resident, speed_of
 from ntbench.reports.analysis.study import Study
-from ntbench.reports.result import Cell, Roofline, Stage, TierBytes
+from ntbench.reports.result import Cell, RooflineRecord, Stage, TierBytes
 
 WORTH_BUYING = 1.05
 _NEARLY_DOUBLE = 1.05  # a tier of half the weights is a few rows short of half
@@ -60,7 +60,7 @@ def stage_bytes(tiers: TierBytes, on_gpu: bool) -> dict[Stage, int]:
     return {"drive": tiers.drive, "link": uploaded, "vram": uploaded + tiers.vram, "ram": tiers.cpu}
 
 
-def _roofline_share(roofline: Roofline, tiers: TierBytes, upgrade: _Upgrade, on_gpu: bool) -> float:
+def _roofline_share(roofline: RooflineRecord, tiers: TierBytes, upgrade: _Upgrade, on_gpu: bool) -> float:
     """The upgraded roofline's time, as a share of the present one."""
     before, after = stage_bytes(tiers, on_gpu), stage_bytes(upgrade.tiers, on_gpu)
     stage_s = [

@@ -8,7 +8,7 @@ from itertools import combinations
 from ntbench.reports.analysis.cells import (
     OTHER_WORK,
     SOURCE_NAMES,
-    Change,
+    Difference,
     changes,
     compare_cells,
     drive_share,
@@ -38,7 +38,7 @@ class Study:
     @property
     def advised(self) -> Cell | None:
         """The baseline at its best: beating only plain mmap would be beating a straw man."""
-        rivals = (cell for cell in self.cells if changes(self.baseline, cell) == [Change.SOURCE])
+        rivals = (cell for cell in self.cells if changes(self.baseline, cell) == [Difference.SOURCE])
         return next((cell for cell in rivals if cell.source == "mmap-advised"), None)
 
     def is_lossy(self, cell: Cell) -> bool:
@@ -81,23 +81,23 @@ class Study:
 
     def resident_twin(self, cell: Cell) -> Cell | None:
         """The same work with the whole model in the fastest memory."""
-        placing = {Change.TIERS, Change.OFFLOAD}
+        placing = {Difference.TIERS, Difference.OFFLOAD}
         return fastest_of(
             other for other in self.cells if is_resident(other) and placing >= set(changes(cell, other))
         )
 
-    def pairs(self, *wanted: Change) -> list[tuple[Cell, Cell]]:
+    def pairs(self, *wanted: Difference) -> list[tuple[Cell, Cell]]:
         """The pairs of cells that differ in exactly these ways, in both orders."""
         return self._pairs.get(wanted, [])
 
     @property
     def offload_pairs(self) -> list[tuple[Cell, Cell]]:
         """Each cell that uploads its RAM tier, with a twin in which the CPU multiplies some or all of it."""
-        return [pair for pair in self.pairs(Change.OFFLOAD) if pair[0].settings.offload == "stream"]
+        return [pair for pair in self.pairs(Difference.OFFLOAD) if pair[0].settings.offload == "stream"]
 
     @cached_property
-    def _pairs(self) -> dict[tuple[Change, ...], list[tuple[Cell, Cell]]]:
-        found: dict[tuple[Change, ...], list[tuple[Cell, Cell]]] = {}
+    def _pairs(self) -> dict[tuple[Difference, ...], list[tuple[Cell, Cell]]]:
+        found: dict[tuple[Difference, ...], list[tuple[Cell, Cell]]] = {}
         for one, other in combinations(self.cells, 2):
             found.setdefault(tuple(changes(one, other)), []).extend([(one, other), (other, one)])
         return found

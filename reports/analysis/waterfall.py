@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ntbench.reports.analysis.cells import (
-    Change,
+    Difference,
     changes,
     compare_cells,
     reads_drive,
@@ -20,10 +20,10 @@ _Cost = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Step:
+class WaterfallStep:
     before: Cell
     after: Cell
-    changes: tuple[Change, ...]
+    changes: tuple[Difference, ...]
     comparison: Comparison
 
     @property
@@ -43,7 +43,7 @@ class Step:
 @dataclass(frozen=True)
 class Waterfall:
     study: Study
-    steps: tuple[Step, ...]
+    steps: tuple[WaterfallStep, ...]
 
     @property
     def cells(self) -> list[Cell]:
@@ -72,7 +72,7 @@ def waterfall(study: Study, target: Cell) -> Waterfall | None:
     return Waterfall(study, tuple(_step(before, after) for before, after in pairwise(path)))
 
 
-def side_steps(study: Study, shown: list[Cell]) -> list[Step]:
+def side_steps(study: Study, shown: list[Cell]) -> list[WaterfallStep]:
     """For each cell that no waterfall passes, its one change from a cell nearer to the baseline."""
     by_distance = sorted(study.cells, key=lambda cell: len(changes(study.baseline, cell)))
     steps = []
@@ -89,19 +89,19 @@ def side_steps(study: Study, shown: list[Cell]) -> list[Step]:
     return steps
 
 
-def _directness(step: Step) -> tuple[int, float]:
+def _directness(step: WaterfallStep) -> tuple[int, float]:
     """Prefer the latest change. Tiering starts from the fastest cell, or it would include an I/O path."""
     [change] = step.changes
-    return list(Change).index(change), speed_of(step.before) if change is Change.TIERS else 0
+    return list(Difference).index(change), speed_of(step.before) if change is Difference.TIERS else 0
 
 
-def _step(before: Cell, after: Cell) -> Step:
-    return Step(before, after, tuple(changes(before, after)), compare_cells(before, after))
+def _step(before: Cell, after: Cell) -> WaterfallStep:
+    return WaterfallStep(before, after, tuple(changes(before, after)), compare_cells(before, after))
 
 
 def _cheapest_path(study: Study, target: Cell) -> list[Cell]:
     """Dijkstra's search, among the cells that change nothing that the target leaves alone."""
-    allowed = {Change.SOURCE, Change.DRIVE, *changes(study.baseline, target)}
+    allowed = {Difference.SOURCE, Difference.DRIVE, *changes(study.baseline, target)}
     waiting = {cell.name: cell for cell in study.cells if allowed >= set(changes(study.baseline, cell))}
     reached: dict[str, tuple[_Cost, list[Cell]]] = {study.baseline.name: ((0, 0, 0, 0), [study.baseline])}
     while True:
@@ -123,7 +123,7 @@ def _step_cost(baseline: Cell, before: Cell, after: Cell) -> _Cost | None:
     if not made or (reads_drive(after) and not reads_drive(before) and before is not baseline):
         return None
     passed_over = reads_drive(before) and not reads_drive(after) and before.source.startswith("mmap")
-    lateness = sum(2 ** list(Change).index(change) for change in changes(baseline, after))
+    lateness = sum(2 ** list(Difference).index(change) for change in changes(baseline, after))
     return len(made) if len(made) > 1 else 0, passed_over, 1, lateness
 
 
@@ -131,7 +131,7 @@ def _through_advised_mmap(study: Study, path: list[Cell]) -> list[Cell]:
     """Show what advice alone gives mmap, so that a new I/O path is not credited with it."""
     for index, (before, after) in enumerate(pairwise(path), start=1):
         for cell in study.cells:
-            between = changes(before, cell) == [Change.SOURCE] == changes(cell, after)
+            between = changes(before, cell) == [Difference.SOURCE] == changes(cell, after)
             if before.source == "mmap" and cell.source == "mmap-advised" and between:
                 return [*path[:index], cell, *path[index:]]
     return path

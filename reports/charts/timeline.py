@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from ntbench.reports.charts.canvas import SMALL, Canvas, mark_scale, tick_text
 from ntbench.reports.charts.shapes import add_boxes
 from ntbench.reports.charts.theme import Fill
-from ntbench.reports.result import Span
+from ntbench.reports.result import SpanRecord
 from ntbench.reports.wording import duration, percent
 
 _LANES = {"read": Fill("Read", "amber"), "upload": Fill("Upload", "sky"), "compute": Fill("Compute", "navy")}
 _LANE_HEIGHT = 22
 
 
-def pass_time_s(spans: Sequence[Span]) -> float:
+def pass_time_s(spans: Sequence[SpanRecord]) -> float:
     return max(span.end_s for span in spans) - min(span.start_s for span in spans) if spans else 0
 
 
-def busy_stretches(spans: Iterable[Span]) -> list[tuple[float, float]]:
+def busy_stretches(spans: Iterable[SpanRecord]) -> list[tuple[float, float]]:
     """Reads overlap each other, so a lane's busy time is that of their union."""
     stretches: list[tuple[float, float]] = []
     for start, end in sorted((span.start_s, span.end_s) for span in spans if span.end_s > span.start_s):
@@ -27,13 +27,13 @@ def busy_stretches(spans: Iterable[Span]) -> list[tuple[float, float]]:
     return stretches
 
 
-def busy_shares(spans: Sequence[Span]) -> dict[str, float]:
+def busy_shares(spans: Sequence[SpanRecord]) -> dict[str, float]:
     lanes = {lane: busy_stretches(span for span in spans if span.lane == lane) for lane in _LANES}
     total_s = pass_time_s(spans)
     return {lane: sum(end - start for start, end in busy) / total_s for lane, busy in lanes.items() if busy}
 
 
-def draw_timelines(passes: Sequence[tuple[str, Sequence[Span]]], canvas: Canvas) -> None:
+def draw_timelines(passes: Sequence[tuple[str, Sequence[SpanRecord]]], canvas: Canvas) -> None:
     for index, (name, spans) in enumerate(passes):
         canvas.y += 14 if index else 0
         canvas.paragraph(f"{name}: {duration(pass_time_s(spans))}", bold=True)
@@ -41,7 +41,7 @@ def draw_timelines(passes: Sequence[tuple[str, Sequence[Span]]], canvas: Canvas)
         _draw_pass(spans, canvas)
 
 
-def _draw_pass(spans: Sequence[Span], canvas: Canvas) -> None:
+def _draw_pass(spans: Sequence[SpanRecord], canvas: Canvas) -> None:
     began_s, total_s, shares = min(span.start_s for span in spans), pass_time_s(spans), busy_shares(spans)
     top = canvas.y
     axes = canvas.axes(len(shares) * _LANE_HEIGHT, left=62, right=40 if canvas.narrow else 76)

@@ -14,7 +14,7 @@ _LINE = 15
 
 
 @dataclass(frozen=True)
-class Point:
+class TradeoffPoint:
     name: str
     tokens_per_s: float
     top1: float
@@ -22,7 +22,7 @@ class Point:
     lossy: bool
 
 
-def draw_tradeoff(points: Sequence[Point], canvas: Canvas) -> None:
+def draw_tradeoff(points: Sequence[TradeoffPoint], canvas: Canvas) -> None:
     canvas.paragraph("Same next token as the full model", SMALL, "muted")
     canvas.y += 6
     top, width = canvas.y, canvas.width - _LEFT - _RIGHT

@@ -8,9 +8,9 @@ from ntbench.reports.analysis.study import distinct
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.lines import Line, draw_lines
 from ntbench.reports.charts.timeline import busy_shares, draw_timelines, pass_time_s
-from ntbench.reports.document import Block, Entry, Folded, Gallery, Paragraph, Table, joined
+from ntbench.reports.document import Element, Folded, Gallery, Paragraph, Table, TableCell, joined
 from ntbench.reports.result import Cell
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import NOT_AVAILABLE, available, duration, figure, listed, short
 
 # A series of Telemetry: its name, its unit, and the size of that unit.
@@ -35,11 +35,11 @@ _TOTALS: dict[str, Callable[[Cell], str]] = {
 }
 
 
-def _name(subject: Subject, cell: Cell) -> str:
+def _name(subject: ReportData, cell: Cell) -> str:
     return joined(short(cell.name), labels=subject.row_labels(cell))
 
 
-def timelines(subject: Subject) -> Iterator[Block]:
+def timelines(subject: ReportData) -> Iterator[Element]:
     candidates = distinct([*subject.featured, *subject.cells])
     cells = [cell for cell in candidates if pass_time_s(cell.timeline) > 1e-9 and busy_shares(cell.timeline)][
         :3
@@ -54,7 +54,7 @@ def timelines(subject: Subject) -> Iterator[Block]:
         yield Chart("timeline", title, caption, subject.labels(cells), partial(draw_timelines, passes))
 
 
-def telemetry(subject: Subject) -> Iterator[Block]:
+def telemetry(subject: ReportData) -> Iterator[Element]:
     charts, unread = [], []
     for field, (name, unit, _size) in _SERIES.items():
         if lines := list(_lines(subject, field)):
@@ -70,7 +70,7 @@ def telemetry(subject: Subject) -> Iterator[Block]:
     if charts:
         yield Gallery(charts)
     if read:
-        rows: list[list[Entry | str]] = [
+        rows: list[list[TableCell | str]] = [
             [subject.entry(cell), *values]
             for cell, *values in zip(subject.cells, *read.values(), strict=True)
         ]
@@ -81,7 +81,7 @@ def telemetry(subject: Subject) -> Iterator[Block]:
         yield Paragraph(f"Not available in this run: {listed(missing, limit=len(missing))}.", "note")
 
 
-def _lines(subject: Subject, field: str) -> Iterator[Line]:
+def _lines(subject: ReportData, field: str) -> Iterator[Line]:
     unit_size = _SERIES[field][2]
     for style, cell in enumerate(subject.featured):
         if cell.telemetry and any(value is not None for value in getattr(cell.telemetry, field)):

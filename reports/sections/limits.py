@@ -12,9 +12,9 @@ from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.placement import draw_placements
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
 from ntbench.reports.charts.theme import Fill
-from ntbench.reports.document import Block, Entry, Folded, Paragraph, Table, joined
+from ntbench.reports.document import Element, Folded, Paragraph, Table, TableCell, joined
 from ntbench.reports.result import Cell, Stage, TierBytes
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import (
     NOT_AVAILABLE,
     available,
@@ -38,7 +38,7 @@ _STAGE_FILLS: dict[Stage, Fill] = {
 _MOST_MAPS = 12
 
 
-def bottlenecks(subject: Subject) -> Iterator[Block]:
+def bottlenecks(subject: ReportData) -> Iterator[Element]:
     bars, cells = [], []
     for cell in subject.cells:
         if cell.roofline and cell.roofline_fraction is not None:
@@ -62,18 +62,18 @@ def bottlenecks(subject: Subject) -> Iterator[Block]:
     yield Folded("Least time for each stage, and the bytes read from the drive", _stages(subject, cells))
 
 
-def _stages(subject: Subject, cells: list[Cell]) -> Table:
+def _stages(subject: ReportData, cells: list[Cell]) -> Table:
     times_s = [cell.roofline.stage_s if cell.roofline else {} for cell in cells]
     stages = [stage for stage in STAGE_NAMES if any(stage_s.get(stage) for stage_s in times_s)]
-    rows: list[list[Entry | str]] = []
+    rows: list[list[TableCell | str]] = []
     for cell, stage_s in zip(cells, times_s, strict=True):
         read = cell.drive_bytes_per_token
         rows.append(
             [
                 subject.entry(cell),
                 *(duration(stage_s[stage]) if stage_s.get(stage) else "unused" for stage in stages),
-                Entry(duration(cell.tokens_per_pass / speed_of(cell)), _share(cell)),
-                Entry(available(read.measured, format_size), f"planned {format_size(read.planned)}")
+                TableCell(duration(cell.tokens_per_pass / speed_of(cell)), _share(cell)),
+                TableCell(available(read.measured, format_size), f"planned {format_size(read.planned)}")
                 if read
                 else NOT_AVAILABLE,
             ]
@@ -86,7 +86,7 @@ def _share(cell: Cell) -> str:
     return f"{available(cell.roofline_fraction, percent)} of the roofline"
 
 
-def placements(subject: Subject) -> Iterator[Block]:
+def placements(subject: ReportData) -> Iterator[Element]:
     sharing: dict[tuple[TierBytes, ...], list[Cell]] = {}
     for cell in subject.cells:
         if cell.placement:
@@ -105,7 +105,7 @@ def placements(subject: Subject) -> Iterator[Block]:
     yield Chart(
         "placement", "Where the weights lie", caption, subject.labels(), partial(draw_placements, maps)
     )
-    rows: list[list[Entry | str]] = [
+    rows: list[list[TableCell | str]] = [
         [
             subject.entry(cell),
             *map(format_size, (tiers.vram, tiers.ram, tiers.cpu, tiers.drive, tiers.skipped)),
@@ -118,7 +118,7 @@ def placements(subject: Subject) -> Iterator[Block]:
     )
 
 
-def upgrades(subject: Subject) -> Iterator[Block]:
+def upgrades(subject: ReportData) -> Iterator[Element]:
     study = subject.main
     options = projections(study, study.best_plain) if study else []
     if not study or not options:
@@ -147,19 +147,19 @@ def upgrades(subject: Subject) -> Iterator[Block]:
     yield Folded("Projections for every cell, in tokens per second", _all_projections(subject))
 
 
-def _all_projections(subject: Subject) -> Table:
+def _all_projections(subject: ReportData) -> Table:
     found: list[tuple[Cell, dict[str, Projection]]] = [
         (cell, {option.part: option for option in projections(study, cell)})
         for study in subject.studies
         for cell in study.cells
     ]
     parts = [part for part in PARTS if any(part in options for _cell, options in found)]
-    rows: list[list[Entry | str]] = [
+    rows: list[list[TableCell | str]] = [
         [
             subject.entry(cell),
             figure(speed_of(cell)),
             *(
-                Entry(figure(options[part].tokens_per_s), options[part].amount)
+                TableCell(figure(options[part].tokens_per_s), options[part].amount)
                 if part in options
                 else "unused"
                 for part in parts

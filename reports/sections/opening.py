@@ -6,14 +6,14 @@ from ntbench.reports.analysis.cells import STAGE_NAMES, compare_cells, speed_of
 from ntbench.reports.analysis.labels import MEANINGS, MISMATCH, warnings_by_kind
 from ntbench.reports.analysis.projections import WORTH_BUYING, projections
 from ntbench.reports.analysis.study import Study
-from ntbench.reports.document import Block, Item, Items, Paragraph, Tile, Tiles
+from ntbench.reports.document import Element, Item, Items, Paragraph, Tile, Tiles
 from ntbench.reports.result import Cell
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.verdict import findings, headline
 from ntbench.reports.wording import capital, counted, figure, percent, quoted, sentence, times
 
 
-def opening(subject: Subject) -> Iterator[Block]:
+def opening(subject: ReportData) -> Iterator[Element]:
     result = subject.result
     if mismatches := result.token_check.mismatches:
         text = " ".join([MEANINGS[MISMATCH], *mismatches])
@@ -51,7 +51,7 @@ def _gain(before: Cell, after: Cell) -> str:
     return "no different" if gain.verdict == "no difference" else times(gain.ratio)
 
 
-def _cautions(subject: Subject) -> Iterator[Item]:
+def _cautions(subject: ReportData) -> Iterator[Item]:
     result = subject.result
     for label in subject.labels():
         if label != MISMATCH:

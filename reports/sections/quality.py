@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from ntbench.reports.analysis.cells import Change, changes, model_title, setting_in_words, speed_of
+from ntbench.reports.analysis.cells import Difference, changes, model_title, setting_in_words, speed_of
 from ntbench.reports.analysis.study import Study, distinct
 from ntbench.reports.charts.canvas import Chart
-from ntbench.reports.charts.tradeoff import Point, draw_tradeoff
-from ntbench.reports.document import Block, Entry, Heading, Item, Items, Paragraph, Table, joined
-from ntbench.reports.result import Cell, Quality
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.charts.tradeoff import TradeoffPoint, draw_tradeoff
+from ntbench.reports.document import Element, Heading, Item, Items, Paragraph, Table, TableCell, joined
+from ntbench.reports.result import Cell, QualityRecord
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import figure, listed, quoted, short
 
 _MOST_POINTS = 12
-_ALTERS = {Change.QUANT, Change.SKIP, Change.MODEL}
+_ALTERS = {Difference.QUANT, Difference.SKIP, Difference.MODEL}
 
 
-def quality(subject: Subject) -> Iterator[Block]:
+def quality(subject: ReportData) -> Iterator[Element]:
     studies = [study for study in subject.studies if any(map(study.is_lossy, study.cells))]
     if not studies:
         return
@@ -64,24 +64,26 @@ def _variants(study: Study) -> list[list[Cell]]:
     ]
 
 
-def _scores(cells: list[Cell]) -> Quality:
+def _scores(cells: list[Cell]) -> QualityRecord:
     scored = [cell.quality for cell in cells if cell.quality]
-    return max(scored, key=lambda scores: scores.perplexity is not None, default=Quality())
+    return max(scored, key=lambda scores: scores.perplexity is not None, default=QualityRecord())
 
 
-def _name(subject: Subject, cell: Cell) -> str:
+def _name(subject: ReportData, cell: Cell) -> str:
     """With one model in the run, its quantization is name enough."""
     several = len({other.model.name for other in subject.cells}) > 1 or not cell.model.quant
     model = model_title(cell.model) if several else short(cell.model.quant)
-    return f"{model}, {setting_in_words(cell, Change.SKIP)}"
+    return f"{model}, {setting_in_words(cell, Difference.SKIP)}"
 
 
-def _points(subject: Subject, study: Study) -> list[Point]:
+def _points(subject: ReportData, study: Study) -> list[TradeoffPoint]:
     def name(cell: Cell) -> str:
         return joined(short(cell.name), labels=subject.row_labels(cell))
 
     lossy = [
-        Point(name(cells[0]), speed_of(cells[0]), scores.top1, min(scores.top1_se or 0, 1), lossy=True)
+        TradeoffPoint(
+            name(cells[0]), speed_of(cells[0]), scores.top1, min(scores.top1_se or 0, 1), lossy=True
+        )
         for cells in _variants(study)
         if study.is_lossy(cells[0]) and any(map(study.shares_reference, cells))
         if (scores := _scores(cells)).top1 is not None
@@ -89,33 +91,37 @@ def _points(subject: Subject, study: Study) -> list[Point]:
     exact = [
         cell for cell in distinct([study.baseline, study.best_plain, study.best]) if not study.is_lossy(cell)
     ]
-    points = [Point(name(cell), speed_of(cell), 1, 0, lossy=False) for cell in exact]
+    points = [TradeoffPoint(name(cell), speed_of(cell), 1, 0, lossy=False) for cell in exact]
     return [*points, *lossy][:_MOST_POINTS] if lossy else []
 
 
-def _row(subject: Subject, study: Study, cells: list[Cell]) -> list[Entry | str]:
+def _row(subject: ReportData, study: Study, cells: list[Cell]) -> list[TableCell | str]:
     fastest, scores = cells[0], _scores(cells)
     own_reference = not any(map(study.shares_reference, cells))
     reference = scores.reference or ("its own file, with nothing skipped" if own_reference else "")
     absent = scores.note or ("not meaningful" if fastest.model.synthetic else "not measured")
 
-    def entry(value: float | None, error: float | None, write: Callable[[float], str]) -> Entry:
-        return Entry(absent) if value is None else Entry(write(value), f"± {write(error)}" if error else "")
+    def entry(value: float | None, error: float | None, write: Callable[[float], str]) -> TableCell:
+        return (
+            TableCell(absent)
+            if value is None
+            else TableCell(write(value), f"± {write(error)}" if error else "")
+        )
 
     agreement = [
         entry(scores.kl, scores.kl_se, "{:.3f}".format),
         entry(scores.top1, scores.top1_se, "{:.1%}".format),
     ]
     if not study.is_lossy(fastest):
-        reference, agreement = "", [Entry("reference")] * 2
+        reference, agreement = "", [TableCell("reference")] * 2
     elif own_reference and not fastest.skip:
-        reference, agreement = "", [Entry("not measured")] * 2
+        reference, agreement = "", [TableCell("not measured")] * 2
     detail = joined(
         reference and f"against {reference}", f"{scores.tokens:,} tokens" if scores.tokens else ""
     )
     return [
-        Entry(_name(subject, fastest), detail),
-        Entry(figure(speed_of(fastest)), short(fastest.name, 40), subject.row_labels(fastest)),
+        TableCell(_name(subject, fastest), detail),
+        TableCell(figure(speed_of(fastest)), short(fastest.name, 40), subject.row_labels(fastest)),
         entry(scores.perplexity, scores.perplexity_se, "{:,.2f}".format),
         *agreement,
     ]

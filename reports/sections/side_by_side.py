@@ -6,14 +6,14 @@ from functools import partial
 
 from ntbench.common.sizes import format_rate
 from ntbench.reports.analysis.cells import compare_cells, decode, speed_of
-from ntbench.reports.analysis.comparability import Run, cautions, cell_names, obstacles
+from ntbench.reports.analysis.comparability import LabelledResult, cautions, cell_names, obstacles
 from ntbench.reports.analysis.labels import MEANINGS, labels_of
 from ntbench.reports.analysis.study import measured
 from ntbench.reports.charts.bars import Bar, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
 from ntbench.reports.charts.theme import Fill
-from ntbench.reports.document import Block, Entry, Item, Items, Paragraph, Section, Table, joined
+from ntbench.reports.document import Element, Item, Items, Paragraph, Section, Table, TableCell, joined
 from ntbench.reports.result import Cell
 from ntbench.reports.sections.system import ceilings, hardware
 from ntbench.reports.wording import (
@@ -43,7 +43,7 @@ _OUTCOMES = {
 }
 
 
-def side_by_side(runs: Sequence[Run]) -> list[Section]:
+def side_by_side(runs: Sequence[LabelledResult]) -> list[Section]:
     found = {label for run in runs for label in labels_of(run.result, measured(run.result))}
     labels = [label for label in MEANINGS if label in found]
     return [
@@ -53,13 +53,13 @@ def side_by_side(runs: Sequence[Run]) -> list[Section]:
     ]
 
 
-def _pairs(first: Run, other: Run) -> Iterator[tuple[Cell, Cell]]:
+def _pairs(first: LabelledResult, other: LabelledResult) -> Iterator[tuple[Cell, Cell]]:
     for one in measured(first.result):
         if (two := other.cell(one.name)) and two.status == "ok":
             yield one, two
 
 
-def _verdict(runs: Sequence[Run], labels: list[str]) -> Iterator[Block]:
+def _verdict(runs: Sequence[LabelledResult], labels: list[str]) -> Iterator[Element]:
     first, *others = runs
     for other in others:
         yield Paragraph(" ".join(_outcome(first, other)), "lead")
@@ -73,7 +73,7 @@ def _verdict(runs: Sequence[Run], labels: list[str]) -> Iterator[Block]:
         yield Items("notices", notices)
 
 
-def _outcome(first: Run, other: Run) -> Iterator[str]:
+def _outcome(first: LabelledResult, other: LabelledResult) -> Iterator[str]:
     fair = {
         one.name: compare_cells(one, two)
         for one, two in _pairs(first, other)
@@ -91,7 +91,7 @@ def _outcome(first: Run, other: Run) -> Iterator[str]:
         yield f"The widest gap is {times(ratios[name])}, in {quoted(name)}."
 
 
-def _cause(first: Run, other: Run) -> str:
+def _cause(first: LabelledResult, other: LabelledResult) -> str:
     theirs, ours = hardware(first.result), hardware(other.result)
     parts = listed(part if part.isupper() else part.lower() for part in ours if ours[part] != theirs[part])
     if not parts:
@@ -101,7 +101,7 @@ def _cause(first: Run, other: Run) -> str:
     return f"The hardware differs only in the {parts}."
 
 
-def _not_comparable(first: Run, other: Run) -> Iterator[Item]:
+def _not_comparable(first: LabelledResult, other: LabelledResult) -> Iterator[Item]:
     names: dict[str, list[str]] = defaultdict(list)
     for one, two in _pairs(first, other):
         if reasons := obstacles(first, other, one, two):
@@ -113,7 +113,7 @@ def _not_comparable(first: Run, other: Run) -> Iterator[Item]:
         yield Item(f"Take care with {quoted(other.label)}.", " ".join(warnings), tone="caution")
 
 
-def _ratio(first: Run, run: Run, cell: Cell) -> str:
+def _ratio(first: LabelledResult, run: LabelledResult, cell: Cell) -> str:
     theirs = first.cell(cell.name)
     if run is first or theirs is None or theirs.status != "ok":
         return ""
@@ -122,7 +122,7 @@ def _ratio(first: Run, run: Run, cell: Cell) -> str:
     )
 
 
-def _speeds(runs: Sequence[Run], labels: list[str]) -> Iterator[Block]:
+def _speeds(runs: Sequence[LabelledResult], labels: list[str]) -> Iterator[Element]:
     names = cell_names(runs)
     if not names:
         yield Paragraph("No cell was measured.")
@@ -135,11 +135,13 @@ def _speeds(runs: Sequence[Run], labels: list[str]) -> Iterator[Block]:
         caption += " Cells that only one run measured are left out."
     caption += left_out(len(bars))
     yield Chart("side-by-side", "Decode speed", caption, labels, partial(draw_speeds, bars[:MOST_ROWS]))
-    rows = [[Entry(short(name, LONG_NAME)), *(_entry(runs[0], run, name) for run in runs)] for name in names]
+    rows = [
+        [TableCell(short(name, LONG_NAME)), *(_entry(runs[0], run, name) for run in runs)] for name in names
+    ]
     yield Table(["Cell, in tok/s", *(short(run.label) for run in runs)], rows)
 
 
-def _bars(runs: Sequence[Run], name: str) -> Iterator[Bar]:
+def _bars(runs: Sequence[LabelledResult], name: str) -> Iterator[Bar]:
     """Only the first bar of a cell's group has its name."""
     title = name
     for run, look in zip(runs, _LOOKS, strict=False):
@@ -150,14 +152,14 @@ def _bars(runs: Sequence[Run], name: str) -> Iterator[Bar]:
             title = ""
 
 
-def _entry(first: Run, run: Run, name: str) -> Entry:
+def _entry(first: LabelledResult, run: LabelledResult, name: str) -> TableCell:
     cell = run.cell(name)
     if cell is None or cell.status != "ok":
-        return Entry(cell.status.replace("_", " ") if cell else "not in this run")
-    return Entry(figure(speed_of(cell)), _ratio(first, run, cell), labels_of(run.result, [cell]))
+        return TableCell(cell.status.replace("_", " ") if cell else "not in this run")
+    return TableCell(figure(speed_of(cell)), _ratio(first, run, cell), labels_of(run.result, [cell]))
 
 
-def _hardware(runs: Sequence[Run]) -> Table:
+def _hardware(runs: Sequence[LabelledResult]) -> Table:
     columns = [
         hardware(run.result)
         | {f"{name} ceiling": available(rate, format_rate) for name, rate in ceilings(run.result).items()}

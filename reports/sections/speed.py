@@ -10,9 +10,9 @@ from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
-from ntbench.reports.document import Block, Entry, Folded, Heading, Item, Items, Table, joined
+from ntbench.reports.document import Element, Folded, Heading, Item, Items, Table, TableCell, joined
 from ntbench.reports.result import Cell, Measure, Peer, Result, median_of
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import interval, percentile
 from ntbench.reports.wording import (
     NOT_AVAILABLE,
@@ -30,7 +30,7 @@ from ntbench.reports.wording import (
 _STATUS = {"not_run": "Not run", "failed": "Failed"}
 
 
-def speeds(subject: Subject) -> Iterator[Block]:
+def speeds(subject: ReportData) -> Iterator[Element]:
     peers = [peer for peer in subject.result.peers if peer.status == "ok"]
     if subject.cells:
         yield _chart(subject, peers)
@@ -43,7 +43,7 @@ def speeds(subject: Subject) -> Iterator[Block]:
         yield Items("notices", missing)
 
 
-def _fill(subject: Subject, cell: Cell) -> theme.Fill:
+def _fill(subject: ReportData, cell: Cell) -> theme.Fill:
     study = subject.study_of(cell)
     if study is None or (cell.draft and cell.model.synthetic):
         return theme.ASIDE
@@ -54,7 +54,7 @@ def _fill(subject: Subject, cell: Cell) -> theme.Fill:
     return theme.FITS if study.is_limit(cell) else theme.EXACT
 
 
-def _against_baseline(subject: Subject, cell: Cell) -> str:
+def _against_baseline(subject: ReportData, cell: Cell) -> str:
     study = subject.study_of(cell)
     if study is None or len(study.cells) == 1:
         return ""
@@ -66,7 +66,7 @@ def _against_baseline(subject: Subject, cell: Cell) -> str:
     return times(comparison.ratio) + ("" if comparison.differs else ", unsure")
 
 
-def _chart(subject: Subject, peers: list[Peer]) -> Chart:
+def _chart(subject: ReportData, peers: list[Peer]) -> Chart:
     bars = []
     for cell in subject.cells[:MOST_ROWS]:
         rate = decode(cell)
@@ -88,16 +88,16 @@ def _chart(subject: Subject, peers: list[Peer]) -> Chart:
     return Chart("speed", "Decode speed", caption, subject.labels(), partial(draw_speeds, bars))
 
 
-def _with_interval(measure: Measure | None) -> Entry:
+def _with_interval(measure: Measure | None) -> TableCell:
     if measure is None:
-        return Entry(NOT_AVAILABLE)
+        return TableCell(NOT_AVAILABLE)
     bounds = interval(measure.samples)
-    return Entry(
+    return TableCell(
         figure(measure.median), f"{figure(bounds[0])} to {figure(bounds[1])}" if bounds else "1 sample"
     )
 
 
-def _times(subject: Subject, cell: Cell) -> list[Entry | str]:
+def _times(subject: ReportData, cell: Cell) -> list[TableCell | str]:
     return [
         subject.entry(cell),
         _with_interval(cell.decode_tokens_per_s),
@@ -109,24 +109,24 @@ def _times(subject: Subject, cell: Cell) -> list[Entry | str]:
     ]
 
 
-def _peer_times(peer: Peer) -> list[Entry | str]:
-    name = Entry(short(peer.name), model_title(peer.model), model_labels(peer.model))
+def _peer_times(peer: Peer) -> list[TableCell | str]:
+    name = TableCell(short(peer.name), model_title(peer.model), model_labels(peer.model))
     prompt = available(median_of(peer.prompt_tokens_per_s))
     return [name, _with_interval(peer.decode_tokens_per_s), *[NOT_AVAILABLE] * 3, prompt, NOT_AVAILABLE]
 
 
-def _samples(subject: Subject) -> Table:
+def _samples(subject: ReportData) -> Table:
     def written(measure: Measure | None) -> str:
         return "; ".join(map(figure, measure.samples)) if measure else NOT_AVAILABLE
 
-    rows: list[list[Entry | str]] = []
+    rows: list[list[TableCell | str]] = []
     for cell in subject.cells:
         measures = cell.decode_tokens_per_s, cell.first_token_s, cell.prompt_tokens_per_s, cell.load_s
         rows.append([subject.entry(cell), *map(written, measures)])
     return Table(["Cell", "Decode, tok/s", "First token, s", "Prompt, tok/s", "Load, s"], rows, numeric=False)
 
 
-def _warnings(result: Result) -> Iterator[Block]:
+def _warnings(result: Result) -> Iterator[Element]:
     """A box for each kind. Where cells give other figures for it, a table holds them all."""
     kinds = warnings_by_kind(result)
     if not kinds:

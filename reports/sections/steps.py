@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ntbench.reports.analysis.cells import Change, is_resident, reads_drive, speed_of
-from ntbench.reports.analysis.waterfall import Step, Waterfall, side_steps, waterfalls
+from ntbench.reports.analysis.cells import Difference, is_resident, reads_drive, speed_of
+from ntbench.reports.analysis.waterfall import Waterfall, WaterfallStep, side_steps, waterfalls
 from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_steps
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import Row
-from ntbench.reports.document import Block, Entry, Folded, Heading, Paragraph, Table, joined
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.document import Element, Folded, Heading, Paragraph, Table, TableCell, joined
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import Comparison
 from ntbench.reports.wording import capital, figure, quoted, ratio_text, short, speed, times
 
@@ -21,7 +21,7 @@ _MIXED = theme.Fill("Not attributed", "grey", "xxx", hollow=True)
 _TOTAL = theme.Fill("Total", "navy")
 
 
-def steps(subject: Subject) -> Iterator[Block]:
+def steps(subject: ReportData) -> Iterator[Element]:
     falls = [fall for study in subject.studies for fall in waterfalls(study)][:_MOST_CHARTS]
     if falls:
         yield Paragraph(
@@ -40,27 +40,29 @@ def steps(subject: Subject) -> Iterator[Block]:
         yield _table(subject, others)
 
 
-def _fill(step: Step) -> theme.Fill:
+def _fill(step: WaterfallStep) -> theme.Fill:
     if not step.attributed:
         return _MIXED
-    if step.changes[0] in (Change.QUANT, Change.SKIP):
+    if step.changes[0] in (Difference.QUANT, Difference.SKIP):
         return theme.LOSSY
     return _NOISE if step.comparison.verdict == "no difference" else theme.EXACT
 
 
-def _consequence(step: Step) -> str:
+def _consequence(step: WaterfallStep) -> str:
     if reads_drive(step.before) and not reads_drive(step.after):
         return (
-            "" if is_resident(step.after) and Change.TIERS in step.changes else "the drive is no longer read"
+            ""
+            if is_resident(step.after) and Difference.TIERS in step.changes
+            else "the drive is no longer read"
         )
-    return f"{figure(step.after.tokens_per_pass)} tokens a pass" if Change.DRAFT in step.changes else ""
+    return f"{figure(step.after.tokens_per_pass)} tokens a pass" if Difference.DRAFT in step.changes else ""
 
 
 def _remark(comparison: Comparison, tokens_per_s: float) -> str:
     return speed(tokens_per_s) if comparison.differs else comparison.verdict
 
 
-def _chart(subject: Subject, fall: Waterfall, name: str) -> Chart:
+def _chart(subject: ReportData, fall: Waterfall, name: str) -> Chart:
     first, *_, last = fall.cells
     start = speed_of(first)
     bars = [Bar(subject.row(first, speed(start)), theme.BASELINE, start)]
@@ -80,10 +82,10 @@ def _chart(subject: Subject, fall: Waterfall, name: str) -> Chart:
     return Chart(name, title, caption, subject.labels(fall.cells), partial(draw_steps, bars))
 
 
-def _table(subject: Subject, shown: list[Step], total: Comparison | None = None) -> Table:
-    rows: list[list[Entry | str]] = [
+def _table(subject: ReportData, shown: list[WaterfallStep], total: Comparison | None = None) -> Table:
+    rows: list[list[TableCell | str]] = [
         [
-            Entry(capital(step.cause), joined(step.setting, _consequence(step))),
+            TableCell(capital(step.cause), joined(step.setting, _consequence(step))),
             replace(subject.entry(step.before), detail=speed(speed_of(step.before))),
             replace(subject.entry(step.after), detail=speed(speed_of(step.after))),
             ratio_text(step.comparison),

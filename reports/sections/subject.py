@@ -6,7 +6,7 @@ from functools import cached_property
 from ntbench.reports.analysis.cells import (
     OTHER_WORK,
     SOURCE_NAMES,
-    Change,
+    Difference,
     changes,
     placement_in_words,
     reads_drive,
@@ -15,12 +15,12 @@ from ntbench.reports.analysis.cells import (
 from ntbench.reports.analysis.labels import labels_of, row_labels
 from ntbench.reports.analysis.study import Study, distinct, measured, studies
 from ntbench.reports.charts.rows import Row
-from ntbench.reports.document import Entry, joined
+from ntbench.reports.document import TableCell, joined
 from ntbench.reports.result import Cell, Result
 from ntbench.reports.wording import LONG_NAME, short
 
 
-class Subject:
+class ReportData:
     def __init__(self, result: Result) -> None:
         self.result = result
         self.cells = measured(result)
@@ -50,24 +50,24 @@ class Subject:
         return distinct([*chosen, *streamed, *self.cells])[:3]
 
     @cached_property
-    def _varying(self) -> set[Change]:
+    def _varying(self) -> set[Difference]:
         return {change for cell in self.cells for change in changes(self.cells[0], cell)}
 
     def describe(self, cell: Cell) -> str:
         """The cell's settings, leaving out those that all cells share."""
         varying = self._varying
-        shown = {change: change in varying for change in Change if change in OTHER_WORK} | {
-            Change.QUANT: Change.QUANT in varying and Change.MODEL not in varying,
-            Change.OFFLOAD: cell.settings.offload != "stream",
-            Change.SKIP: cell.skip > 0,
-            Change.DRAFT: bool(cell.draft),
+        shown = {change: change in varying for change in Difference if change in OTHER_WORK} | {
+            Difference.QUANT: Difference.QUANT in varying and Difference.MODEL not in varying,
+            Difference.OFFLOAD: cell.settings.offload != "stream",
+            Difference.SKIP: cell.skip > 0,
+            Difference.DRAFT: bool(cell.draft),
         }
         source = SOURCE_NAMES[cell.source] if reads_drive(cell) else ""
         settings = (setting_in_words(cell, change) for change, wanted in shown.items() if wanted)
         return joined(placement_in_words(cell), source, *settings)
 
-    def entry(self, cell: Cell) -> Entry:
-        return Entry(short(cell.name, LONG_NAME), labels=self.row_labels(cell))
+    def entry(self, cell: Cell) -> TableCell:
+        return TableCell(short(cell.name, LONG_NAME), labels=self.row_labels(cell))
 
     def row(self, cell: Cell, value: str, remark: str = "", detail: str | None = None) -> Row:
         detail = self.describe(cell) if detail is None else detail

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from ntbench.common.sizes import format_rate, format_size
 from ntbench.reports.analysis.cells import decode, model_title
 from ntbench.reports.analysis.labels import model_labels
-from ntbench.reports.document import Block, Code, Folded, Heading, Item, Items, Paragraph, Table, joined
-from ntbench.reports.result import Check, Drive, ModelFacts, Result
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.document import Code, Element, Folded, Heading, Item, Items, Paragraph, Table, joined
+from ntbench.reports.result import CheckRecord, DriveRecord, ModelFacts, Result
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import MIN_SAMPLES, SMALLEST_DIFFERENCE, coverage
 from ntbench.reports.wording import NOT_AVAILABLE, available, counted, duration, figure, listed, percent
 
@@ -36,7 +36,7 @@ def ceilings(result: Result) -> dict[str, float | None]:
     }
 
 
-def _drive(drive: Drive) -> str:
+def _drive(drive: DriveRecord) -> str:
     size = f"{figure(drive.size_bytes / 1e9)} GB" if drive.size_bytes else ""
     kind = drive.kind if drive.kind in ("virtual", "emulated") else ""
     return joined(drive.name, kind, size, drive.link, drive.file_system)
@@ -53,7 +53,7 @@ def _model(model: ModelFacts) -> str:
     )
 
 
-def system(subject: Subject) -> Iterator[Block]:
+def system(subject: ReportData) -> Iterator[Element]:
     result, host = subject.result, subject.result.host
     driver = f"NVIDIA driver {host.gpu.driver}" if host.gpu and host.gpu.driver else ""
     versions = {"ntbench": result.ntbench_version} | host.software
@@ -73,8 +73,8 @@ def system(subject: Subject) -> Iterator[Block]:
     yield from _doctor(result)
 
 
-def _doctor(result: Result) -> Iterator[Block]:
-    def table(checks: list[Check]) -> Table:
+def _doctor(result: Result) -> Iterator[Element]:
+    def table(checks: list[CheckRecord]) -> Table:
         rows = [[check.id, check.status, check.seen, (check.fix or "").replace("`", "")] for check in checks]
         return Table(["Check", "Status", "Seen", "Fix"], rows, numeric=False)
 
@@ -86,7 +86,7 @@ def _doctor(result: Result) -> Iterator[Block]:
         yield Folded(f"{counted(len(others), 'check')} that passed or could not tell", table(others))
 
 
-def method(subject: Subject) -> Iterator[Block]:
+def method(subject: ReportData) -> Iterator[Element]:
     result = subject.result
     if result.command:
         yield Paragraph("This command repeats the run:")
@@ -105,7 +105,7 @@ def _span(values: list[int | None]) -> str:
     return f"{min(known):,}" if min(known) == max(known) else f"{min(known):,} to {max(known):,}"
 
 
-def _runs(subject: Subject) -> str:
+def _runs(subject: ReportData) -> str:
     cells, elapsed_s = subject.cells, subject.result.elapsed_s
     repeats = _span([len(decode(cell).samples) for cell in cells])
     prompt = _span([cell.settings.prompt_tokens for cell in cells])
@@ -119,7 +119,7 @@ def _runs(subject: Subject) -> str:
     )
 
 
-def _statistics(subject: Subject) -> str:
+def _statistics(subject: ReportData) -> str:
     fewest = min(len(decode(cell).samples) for cell in subject.cells)
     enclosed = (
         f"An interval runs between two samples; with {fewest} it holds the true median "

@@ -6,7 +6,7 @@ from functools import partial
 from ntbench.common.sizes import format_rate
 from ntbench.reports.analysis.cells import (
     SOURCE_NAMES,
-    Change,
+    Difference,
     compare_cells,
     decode,
     setting_in_words,
@@ -18,14 +18,14 @@ from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import MOST_ROWS, left_out
-from ntbench.reports.document import Block, Entry, Paragraph, Table, joined
+from ntbench.reports.document import Element, Paragraph, Table, TableCell, joined
 from ntbench.reports.result import Cell, ReadTrial, Result
-from ntbench.reports.sections.subject import Subject
+from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.verdict import driver_answer, offload_answer
 from ntbench.reports.wording import available, counted, duration, figure, percent, ratio_text, speed
 
 
-def offload(subject: Subject) -> Iterator[Block]:
+def offload(subject: ReportData) -> Iterator[Element]:
     study = subject.main
     if not study or not (pairs := study.offload_pairs):
         return
@@ -51,12 +51,12 @@ def offload(subject: Subject) -> Iterator[Block]:
 def _division(cell: Cell) -> str:
     tiers, threads = cell.tier_bytes, cell.settings.threads
     if not tiers or not tiers.cpu:
-        return setting_in_words(cell, Change.OFFLOAD)
+        return setting_in_words(cell, Difference.OFFLOAD)
     share = percent(tiers.cpu / (tiers.cpu + tiers.ram))
     return joined(f"{share} of the RAM tier on the CPU", counted(threads, "thread") if threads else "")
 
 
-def drivers(subject: Subject) -> Iterator[Block]:
+def drivers(subject: ReportData) -> Iterator[Element]:
     result = subject.result
     cells = [cell for cell in subject.cells if cell.source in ("staged", "nvme") and _read_bytes(cell)]
     sources = {cell.source for cell in cells} | {trial.source for trial in result.ceilings.reads}
@@ -84,16 +84,16 @@ def _read_bytes(cell: Cell) -> float:
     return (read.measured or 0) if read and read.planned and (read.measured or 0) >= 1 else 0
 
 
-def _trial_row(result: Result, trial: ReadTrial) -> list[Entry | str]:
+def _trial_row(result: Result, trial: ReadTrial) -> list[TableCell | str]:
     labels = drive_labels(result, [trial.drive or ""])
-    name = Entry(f"Reading only: {SOURCE_NAMES[trial.source]}", trial.drive or "", labels)
+    name = TableCell(f"Reading only: {SOURCE_NAMES[trial.source]}", trial.drive or "", labels)
     return [name, format_rate(trial.bytes_per_s.median), available(trial.cpu_s_per_gb, duration), ""]
 
 
-def _cell_row(subject: Subject, cell: Cell) -> list[Entry | str]:
+def _cell_row(subject: ReportData, cell: Cell) -> list[TableCell | str]:
     read_bytes, cpu_s = _read_bytes(cell), cell.cpu_s_per_token
     return [
-        Entry(cell.name, SOURCE_NAMES[cell.source], subject.labels([cell])),
+        TableCell(cell.name, SOURCE_NAMES[cell.source], subject.labels([cell])),
         format_rate(read_bytes * speed_of(cell)),
         available(None if cpu_s is None else cpu_s / (read_bytes / 1e9), duration),
         figure(speed_of(cell)),

@@ -10,10 +10,10 @@ from ntbench.bench.telemetry.sensors import Reading, Recorder
 from ntbench.bench.workers.disturbance import Disturbance
 from ntbench.bench.workers.repeat import Pass, Sample
 from ntbench.common.sizes import GIB, MIB
-from ntbench.reports.result import Cell, Drive, ModelFacts, Settings
+from ntbench.reports.result import Cell, DriveRecord, ModelFacts, SettingsRecord
 from tests.bench import fake_nvml
 
-CELL = Cell(name="a", status="not_run", model=ModelFacts(name="m"), settings=Settings(vram_bytes=GIB))
+CELL = Cell(name="a", status="not_run", model=ModelFacts(name="m"), settings=SettingsRecord(vram_bytes=GIB))
 
 
 def sample(*, read_share=1.0, vram_bytes=None, **disturbance):
@@ -100,7 +100,7 @@ def test_a_disturbed_repeat_is_flagged(changes, expected):
 
 
 def test_a_rate_above_the_drives_link_is_flagged():
-    drive = Drive(name="d", link_limit_bytes_per_s=1.5e9)
+    drive = DriveRecord(name="d", link_limit_bytes_per_s=1.5e9)
     assert kinds(sample(), Recorder(None, [drive], ())) == ["Faster than the drive's link"]
     assert kinds(sample(), Recorder(None, [drive, drive], ())) == []
 

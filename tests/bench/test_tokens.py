@@ -1,5 +1,5 @@
 from ntbench.bench.results import tokens
-from ntbench.reports.result import Cell, ModelFacts, Settings
+from ntbench.reports.result import Cell, ModelFacts, SettingsRecord
 
 
 def cell(name, token_ids, fingerprint="f", **fields):
@@ -11,14 +11,14 @@ def test_only_cells_that_compute_the_same_thing_are_compared():
     others = [
         cell("skip", (2,), skip=0.25),
         cell("model", (3,), fingerprint="g"),
-        cell("prompt", (4,), settings=Settings(prompt_tokens=9)),
+        cell("prompt", (4,), settings=SettingsRecord(prompt_tokens=9)),
     ]
     check = tokens.check([cell("a", (1,)), cell("b", (1,), source="mmap"), *others])
     assert (check.compared, check.mismatches, check.ties) == (2, (), ())
 
 
 def test_other_arithmetic_is_shown_and_does_not_fail():
-    offloaded = cell("offload", (1, 2, 8), settings=Settings(offload="auto"))
+    offloaded = cell("offload", (1, 2, 8), settings=SettingsRecord(offload="auto"))
     check = tokens.check([cell("draft", (1, 9, 3), draft="lookup"), cell("plain", (1, 2, 3)), offloaded])
     assert not check.mismatches
     assert [tie.partition(";")[0] for tie in check.ties] == [

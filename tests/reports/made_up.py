@@ -7,21 +7,21 @@ from ntbench.reports.analysis.projections import stage_bytes
 from ntbench.reports.result import (
     Ceilings,
     Cell,
-    Check,
-    Drive,
+    CheckRecord,
     DriveBytes,
-    Gpu,
-    Host,
+    DriveRecord,
+    GpuRecord,
+    HostRecord,
     Measure,
     ModelFacts,
     Peer,
-    Profile,
-    Quality,
+    ProfileRecord,
+    QualityRecord,
     ReadTrial,
     Result,
-    Roofline,
-    Settings,
-    Span,
+    RooflineRecord,
+    SettingsRecord,
+    SpanRecord,
     Telemetry,
     TierBytes,
     TokenCheck,
@@ -32,7 +32,7 @@ RATES = {"drive": 6.4e9, "link": 24e9, "vram": 850e9, "ram": 48e9}
 SHAPE = {"name": "Example-70B", "architecture": "llama", "layers": 80, "parameters": 70_553_706_496}
 Q6 = ModelFacts(**SHAPE, quant="Q6_K", fingerprint="6" * 16, size_bytes=54 * GIB)
 Q4 = ModelFacts(**SHAPE, quant="Q4_K_M", fingerprint="4" * 16, size_bytes=40 * GIB)
-SYSTEM_DRIVE = Drive(name="Example SSD A", kind="physical", size_bytes=2 * 10**12, link="PCIe 4.0 x4")
+SYSTEM_DRIVE = DriveRecord(name="Example SSD A", kind="physical", size_bytes=2 * 10**12, link="PCIe 4.0 x4")
 SPARE_DRIVE = SYSTEM_DRIVE.model_copy(update={"name": "Example SSD B"})
 
 
@@ -70,7 +70,7 @@ def timeline_of(layers, pass_s):
             ("compute", layer.drive + layer.ram + layer.vram, "vram"),
         ):
             if size:
-                yield Span(lane=lane, start_s=start_s, end_s=min(pass_s, start_s + size / RATES[stage]))
+                yield SpanRecord(lane=lane, start_s=start_s, end_s=min(pass_s, start_s + size / RATES[stage]))
 
 
 def telemetry_of(name, drive_rate, load):
@@ -105,7 +105,7 @@ def gpu_cell(name, efficiency=0.93, model=Q6, tiered=True, offload="stream", tok
         "first_token_s": around(pass_s * 1.05, name),
         "load_s": around(1.1 + 7 * tiered, name),
         "token_s": around(1 / rate, name, 40).samples,
-        "roofline": Roofline(
+        "roofline": RooflineRecord(
             stage_s=stage_s, bottleneck=max(stage_s, key=stage_s.get), pass_s=pass_s * efficiency
         ),
         "roofline_fraction": efficiency,
@@ -118,7 +118,7 @@ def gpu_cell(name, efficiency=0.93, model=Q6, tiered=True, offload="stream", tok
         "peak_rss_bytes": tiers.ram + tiers.cpu + GIB,
         "peak_vram_bytes": tiers.vram + 2 * GIB,
     }
-    settings = Settings(
+    settings = SettingsRecord(
         backend="cuda", threads=8, offload=offload, prompt_tokens=32, decode_tokens=32, **budgets
     )
     return Cell(
@@ -135,24 +135,24 @@ def gpu_cell(name, efficiency=0.93, model=Q6, tiered=True, offload="stream", tok
 def scores(perplexity, kl, top1, sample):
     errors = {"perplexity_se": perplexity / 20, "kl_se": kl / 15, "top1_se": (1 - top1) / 25}
     reference = "Example-70B Q6_K"
-    return Quality(
+    return QualityRecord(
         perplexity=perplexity, kl=kl, top1=top1, tokens=1024, sample=sample, reference=reference, **errors
     )
 
 
 def result_of(*cells, **fields):
-    host = Host(
+    host = HostRecord(
         cpu="Example 8-Core Processor",
         cores=8,
         ram_bytes=32 * GIB,
         os="Example Linux 12",
         kernel="6.8.0",
-        gpu=Gpu(name="Example GPU 24G", vram_bytes=24 * GIB, driver="570.1", link="PCIe 4.0 x16"),
+        gpu=GpuRecord(name="Example GPU 24G", vram_bytes=24 * GIB, driver="570.1", link="PCIe 4.0 x16"),
         drives=[SYSTEM_DRIVE, SPARE_DRIVE],
         software={"Python": "3.12.4", "CuPy": "14.2"},
         checks=[
-            Check(id="iommu", status="pass", seen="The IOMMU is on."),
-            Check(id="governor", status="warn", seen="The governor is powersave.", fix="ntbench setup"),
+            CheckRecord(id="iommu", status="pass", seen="The IOMMU is on."),
+            CheckRecord(id="governor", status="warn", seen="The governor is powersave.", fix="ntbench setup"),
         ],
     )
     defaults = {
@@ -160,7 +160,7 @@ def result_of(*cells, **fields):
         "started": "2026-01-01T12:00:00Z",
         "elapsed_s": 2400,
         "command": "ntbench compare q6_k.gguf q4_k_m.gguf --profile made-up",
-        "profile": Profile(name="made-up", text="version: 1\nrepeats: 5\n", repeats=5),
+        "profile": ProfileRecord(name="made-up", text="version: 1\nrepeats: 5\n", repeats=5),
         "host": host,
         "ceilings": Ceilings(**{f"{stage}_bytes_per_s": rate for stage, rate in RATES.items()}),
         "token_check": TokenCheck(compared=len(cells)),
@@ -250,12 +250,12 @@ def with_hostile_names():
     )
     cells = [gpu_cell(name, model=model, **more) for name, more in zip(HOSTILE, settings, strict=False)]
     cells.append(Cell(name=HOSTILE[-1], status="failed", reason=everything, model=model))
-    host = Host(
+    host = HostRecord(
         cpu=everything,
-        gpu=Gpu(name=everything),
-        drives=[Drive(name=everything)],
+        gpu=GpuRecord(name=everything),
+        drives=[DriveRecord(name=everything)],
         software={everything: everything},
-        checks=[Check(id=everything, status=everything, seen=everything, fix=everything)],
+        checks=[CheckRecord(id=everything, status=everything, seen=everything, fix=everything)],
     )
-    profile = Profile(name=everything, text=f"```\n{everything}")
+    profile = ProfileRecord(name=everything, text=f"```\n{everything}")
     return result_of(*cells, host=host, profile=profile, command=everything, notes=HOSTILE, warnings=HOSTILE)

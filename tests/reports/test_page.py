@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from ntbench.reports.charts.theme import LIGHT_AND_DARK
 from ntbench.reports.charts.timeline import busy_shares
 from ntbench.reports.page import as_html, as_markdown
-from ntbench.reports.result import Cell, Quality, Span
+from ntbench.reports.result import Cell, QualityRecord, SpanRecord
 from ntbench.reports.wording import duration, figure
 from tests.reports.made_up import HOSTILE, Q4, Q6, bare_cell, on_drive_of_kind, result_of
 
@@ -81,7 +81,7 @@ def test_every_section_with_figures_carries_the_labels(three_tiers, kind):
 
 
 def test_a_smaller_file_scored_against_itself_is_not_shown_as_lossless():
-    itself = Quality(perplexity=4.4, kl=0, top1=1)
+    itself = QualityRecord(perplexity=4.4, kl=0, top1=1)
     markdown = as_markdown([result_of(DIRECT, bare_cell("small", model=Q4, tiered=False, quality=itself))])
     assert "| 4.40 | not measured | not measured |" in section(markdown, "Quality")
     assert "100%" not in section(markdown, "Verdict")
@@ -146,7 +146,7 @@ def test_hostile_names_stay_text_in_markdown(hostile):
 
 def test_overlapping_reads_count_once_in_a_lanes_busy_time():
     spans = [("read", 0, 2), ("read", 1, 3), ("compute", 3, 4)]
-    shares = busy_shares([Span(lane=lane, start_s=start, end_s=end) for lane, start, end in spans])
+    shares = busy_shares([SpanRecord(lane=lane, start_s=start, end_s=end) for lane, start, end in spans])
     assert shares == {"read": 0.75, "compute": 0.25}
 
 

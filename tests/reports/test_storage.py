@@ -13,7 +13,7 @@ from ntbench.common.errors import InputError
 from ntbench.reports import storage
 from ntbench.reports.exports import as_csv
 from ntbench.reports.page import as_html, as_markdown
-from ntbench.reports.result import Cell, Profile
+from ntbench.reports.result import Cell, ProfileRecord
 from ntbench.reports.storage import load_result
 from tests.reports.made_up import bare_cell, result_of
 
@@ -61,7 +61,7 @@ def test_a_result_survives_saving(three_tiers, hostile, saved):
 
 
 def test_a_name_that_is_not_utf8_can_be_saved(saved):
-    assert load_result(saved(result_of(profile=Profile(name="caf\udce9")))).profile.name == "caf?"
+    assert load_result(saved(result_of(profile=ProfileRecord(name="caf\udce9")))).profile.name == "caf?"
 
 
 @pytest.mark.parametrize(

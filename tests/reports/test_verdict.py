@@ -4,7 +4,16 @@ from ntbench.common.sizes import GIB
 from ntbench.engine.planning.placement import Piece, Plan
 from ntbench.reports.analysis.projections import projections, stage_bytes
 from ntbench.reports.analysis.study import studies
-from ntbench.reports.result import Cell, DriveBytes, Gpu, Measure, Roofline, Settings, TierBytes, TokenCheck
+from ntbench.reports.result import (
+    Cell,
+    DriveBytes,
+    GpuRecord,
+    Measure,
+    RooflineRecord,
+    SettingsRecord,
+    TierBytes,
+    TokenCheck,
+)
 from ntbench.reports.verdict import findings, headline, verdict
 from tests.reports.made_up import Q4, Q6, gpu_cell, on_drive_of_kind, result_of
 
@@ -78,7 +87,7 @@ def test_a_draft_that_wins_only_by_noise_is_not_the_headline():
 def test_a_model_that_fits_is_shown_as_a_limit_and_not_as_our_speed_up():
     resident = gpu_cell("resident").model_copy(
         update={
-            "settings": Settings(backend="cuda", threads=8, prompt_tokens=32),
+            "settings": SettingsRecord(backend="cuda", threads=8, prompt_tokens=32),
             "tier_bytes": TierBytes(vram=54 * GIB),
             "drive_bytes_per_token": DriveBytes(planned=0, measured=0),
         }
@@ -112,7 +121,7 @@ def test_a_drive_bound_cell_is_told_to_buy_a_drive_and_not_a_link():
 def test_advice_under_small_budgets_is_not_for_the_larger_machine_that_ran_them():
     result = result_of(DIRECT)
     assert "to spare" not in finding(result, "What to buy")
-    host = result.host.model_copy(update={"gpu": Gpu(name="Large", vram_bytes=80 * GIB)})
+    host = result.host.model_copy(update={"gpu": GpuRecord(name="Large", vram_bytes=80 * GIB)})
     assert "this one has VRAM to spare" in finding(result_of(DIRECT, host=host), "What to buy")
 
 
@@ -143,10 +152,10 @@ def test_memory_that_holds_the_model_is_projected_at_the_measured_resident_speed
             name=name,
             status="ok",
             model=Q6,
-            settings=Settings(resident_share=ram / 1000),
+            settings=SettingsRecord(resident_share=ram / 1000),
             decode_tokens_per_s=Measure.of([tokens_per_s]),
             tier_bytes=TierBytes(ram=ram, drive=drive),
-            roofline=Roofline(stage_s=stage_s, bottleneck="drive" if drive else "ram", pass_s=0.03),
+            roofline=RooflineRecord(stage_s=stage_s, bottleneck="drive" if drive else "ram", pass_s=0.03),
         )
 
     assert projected(on_cpu("tiered", 10, 499, 501), on_cpu("resident", 30, 1000, 0))["more RAM"] == 3

@@ -12,7 +12,7 @@ from ntbench.common.sizes import format_size
 from ntbench.engine.backends.cuda import sizes as cuda_sizes
 from ntbench.engine.planning.budgets import workload_for
 from ntbench.engine.settings import Settings
-from ntbench.profiles.schema import MAX_CELLS, Entry, Point, Profile
+from ntbench.profiles.schema import MAX_CELLS, MatrixEntry, Point, Profile
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def expand(
     profile: Profile, subjects: Sequence[Subject], by_path: Mapping[Path, Subject], flags: Settings
 ) -> list[Task]:
     """`flags` has the back end, and any budgets that replace the profile's."""
-    cells: dict[tuple[str | None, Path, Point], tuple[Entry, Subject]] = {}
+    cells: dict[tuple[str | None, Path, Point], tuple[MatrixEntry, Subject]] = {}
     for entry in profile.entries:
         for subject in _chosen(entry.point, subjects, by_path):
             point = _with_budgets(replace(entry.point, model="each"), subject, flags)
@@ -68,7 +68,7 @@ def _with_budgets(point: Point, subject: Subject, flags: Settings) -> Point:
     return replace(point, vram=vram, ram=flags.ram_bytes or subject.scaled(point.ram))
 
 
-def _names(cells: Sequence[tuple[Entry, Subject]]) -> Iterator[str]:
+def _names(cells: Sequence[tuple[MatrixEntry, Subject]]) -> Iterator[str]:
     labels = _model_labels([subject for _, subject in cells])
     placements = {entry.point.placement for entry, _ in cells}
     plainest = "drive" if "drive" in placements else "auto"

@@ -85,7 +85,7 @@ class Work:
             source=point.source,
             skip=point.skip,
             draft=self.draft.name if self.draft else str(point.draft or "") or None,
-            settings=result.Settings(
+            settings=result.SettingsRecord(
                 backend=settings.backend or "cpu",
                 threads=settings.threads,
                 vram_bytes=point.vram,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers.repeat import Sample
 from ntbench.common.sizes import MIB, format_rate, format_size
-from ntbench.reports.result import Cell, Drive
+from ntbench.reports.result import Cell, DriveRecord
 
 # The kinds that `of_cell` gives.
 CELL_KINDS = ("Random weights", "Above the roofline", "Nothing to read", "Skip rounded")
@@ -50,7 +50,7 @@ def of_cell(cell: Cell) -> Iterator[str]:
             yield f"Skip rounded: with so few layers {share:.0%} was skipped, and not {cell.skip:.0%}."
 
 
-def _drive_bytes(sample: Sample, drives: Sequence[Drive]) -> Iterator[str]:
+def _drive_bytes(sample: Sample, drives: Sequence[DriveRecord]) -> Iterator[str]:
     planned, measured = sample.plan.tier_bytes("drive"), sample.drive_bytes_per_pass
     if not planned:
         return

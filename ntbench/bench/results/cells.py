@@ -12,7 +12,7 @@ from ntbench.bench.workers.repeat import Repeat, Sample
 from ntbench.engine.models.model import Model
 from ntbench.engine.planning.placement import Plan
 from ntbench.engine.planning.roofline import Bandwidths
-from ntbench.reports.result import Cell, DriveBytes, Measure, Roofline, Span, TierBytes
+from ntbench.reports.result import Cell, DriveBytes, Measure, RooflineRecord, SpanRecord, TierBytes
 
 _MAX_SPANS = 3000
 _MAX_READINGS = 300
@@ -91,11 +91,11 @@ def _waits(sample: Sample) -> Iterable[float]:
         yield from [round((step.ended_s - earlier.ended_s) / len(step.tokens), 7)] * len(step.tokens)
 
 
-def _roofline(plan: Plan, bandwidths: Bandwidths) -> Roofline | None:
+def _roofline(plan: Plan, bandwidths: Bandwidths) -> RooflineRecord | None:
     line = plan.roofline(bandwidths)
     if not line.stage_s or (plan.tier_bytes("drive") and not bandwidths.drive_bytes_per_s):
         return None
-    return Roofline(stage_s=line.stage_s, bottleneck=line.bottleneck, pass_s=line.pass_s)
+    return RooflineRecord(stage_s=line.stage_s, bottleneck=line.bottleneck, pass_s=line.pass_s)
 
 
 def _placement(model: Model, plan: Plan) -> tuple[TierBytes, ...]:
@@ -120,7 +120,7 @@ def _sum(placement: Sequence[TierBytes]) -> TierBytes:
     return TierBytes(**totals)
 
 
-def _timeline(sample: Sample, most: int) -> tuple[Span, ...]:
+def _timeline(sample: Sample, most: int) -> tuple[SpanRecord, ...]:
     """Where there are too many spans, those with the shortest gaps between them are joined."""
     spans = sorted(sample.timeline, key=lambda span: (span.lane, span.start_s))
     gaps = {
@@ -129,8 +129,8 @@ def _timeline(sample: Sample, most: int) -> tuple[Span, ...]:
         if early.lane == late.lane
     }
     joined = set(heapq.nsmallest(len(spans) - most, gaps, key=gaps.__getitem__))
-    kept: list[Span] = []
+    kept: list[SpanRecord] = []
     for index, span in enumerate(spans):
         start_s = kept.pop().start_s if index in joined else round(span.start_s, 7)
-        kept.append(Span(lane=span.lane, name=span.name, start_s=start_s, end_s=round(span.end_s, 7)))
+        kept.append(SpanRecord(lane=span.lane, name=span.name, start_s=start_s, end_s=round(span.end_s, 7)))
     return tuple(kept)

@@ -13,7 +13,7 @@ import psutil
 
 from ntbench.bench.telemetry.nvml import GpuReading, GpuSensors
 from ntbench.bench.workers.repeat import Sample
-from ntbench.reports.result import Drive, Telemetry
+from ntbench.reports.result import DriveRecord, Telemetry
 
 _PERIOD_S = 0.24
 # NVML's energy counter moves in steps of up to 0.1 s, so a shorter stretch says nothing.
@@ -32,7 +32,9 @@ class Reading:
 class Recorder:
     """The `Watch` of one repeat. `thermometers` are the hwmon `temp1_input` files of its drives."""
 
-    def __init__(self, gpu: GpuSensors | None, drives: Sequence[Drive], thermometers: Sequence[Path]) -> None:
+    def __init__(
+        self, gpu: GpuSensors | None, drives: Sequence[DriveRecord], thermometers: Sequence[Path]
+    ) -> None:
         self.drives = drives
         self.readings: list[Reading] = []
         self._gpu = gpu
