@@ -14,12 +14,17 @@ from pathlib import Path
 from ntbench.common import bound_drives
 from ntbench.common.errors import NtbenchError, RefusedError
 from ntbench.common.files import opened, remove_leftovers
-from ntbench.hostprep import changes, records
-from ntbench.hostprep.bind import journal, vfio
-from ntbench.hostprep.bind.journal import Binding
+from ntbench.hostprep import records
+from ntbench.hostprep.bind import vfio
+from ntbench.hostprep.changes.files import remove_file, write_file
+from ntbench.hostprep.changes.lock import host_lock
+from ntbench.hostprep.changes.programs import run_program, settle_udev
+from ntbench.hostprep.changes.user import plain_user
+from ntbench.hostprep.drives import journal
 from ntbench.hostprep.drives.claim import Claim, hold
 from ntbench.hostprep.drives.guards import is_bound
 from ntbench.hostprep.drives.inventory import Drive, aliases, find_drive, formerly_named, read_drive, the_only
+from ntbench.hostprep.drives.journal import Binding
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import LiveHost
@@ -73,16 +78,16 @@ def _attach(root: Path, address: str, driver: str) -> None:
 
 def _load_modules(root: Path) -> None:
     if missing := [module for module in vfio.MODULES if not (root / "sys/module" / module).exists()]:
-        changes.run(root, ("modprobe", "--all", *missing))
+        run_program(root, ("modprobe", "--all", *missing))
 
 
 def _hand_over(root: Path, binding: Binding) -> None:
     """The node is new and goes with the binding, so it has no earlier owner to put back."""
-    changes.let_udev_finish(root)
+    settle_udev(root)
     if binding.user_id is not None:
         os.chown(vfio.group_node(root, binding.iommu_group), binding.user_id, -1)
     mark = bound_drives.binding_of(binding.address, root)
-    changes.write_file(bound_drives.mark_path(binding.address, root), mark)
+    write_file(bound_drives.mark_path(binding.address, root), mark)
 
 
 @contextmanager
@@ -125,9 +130,9 @@ def _await_namespaces(root: Path, binding: Binding) -> Drive:
 
 
 def _forget(root: Path, binding: Binding) -> None:
-    changes.remove_file(bound_drives.mark_path(binding.address, root))
-    changes.remove_file(root / journal.group_flag(binding.iommu_group)[1:])
-    changes.remove_file(root / journal.path_of(binding.address)[1:])
+    remove_file(bound_drives.mark_path(binding.address, root))
+    remove_file(root / journal.group_flag(binding.iommu_group)[1:])
+    remove_file(root / journal.path_of(binding.address)[1:])
 
 
 def _restore(root: Path, binding: Binding) -> Drive:
@@ -142,13 +147,13 @@ def _restore(root: Path, binding: Binding) -> Drive:
         _write(root, f"/sys/bus/pci/drivers/{binding.earlier_driver}/bind", address)
     _expect_driver(root, address, binding.earlier_driver)
     drive = _await_namespaces(root, binding)
-    changes.let_udev_finish(root)
+    settle_udev(root)
     _forget(root, binding)
     return drive
 
 
 def plan_binding(drive: Drive, root: Path = Path("/")) -> Binding:
-    host, user = LiveHost(root), changes.plain_user()
+    host, user = LiveHost(root), plain_user()
     with _explained():
         return Binding(
             drive.address, drive.model, drive.serial, drive.size_bytes, aliases(host, drive),
@@ -161,10 +166,8 @@ def plan_binding(drive: Drive, root: Path = Path("/")) -> Binding:
 
 def _take_over(root: Path, held: Claim, binding: Binding) -> None:
     address = binding.address
-    changes.write_file(
-        root / journal.path_of(address)[1:], records.dump(binding, version=journal.FORMAT_VERSION)
-    )
-    changes.write_file(root / journal.group_flag(binding.iommu_group)[1:], "")
+    write_file(root / journal.path_of(address)[1:], records.dump(binding, version=journal.FORMAT_VERSION))
+    write_file(root / journal.group_flag(binding.iommu_group)[1:], "")
     _set_override(root, address, "vfio-pci")
     _detach(root, address, binding.earlier_driver)
     held.release()
@@ -190,8 +193,8 @@ def _roll_back(root: Path, binding: Binding, failure: BaseException) -> None:
 def bind(device: str, confirm: Callable[[Drive], None], root: Path = Path("/")) -> tuple[Binding, bool]:
     """Returns the binding, and whether it is new. `confirm` raises to call it off."""
     address = find_drive(LiveHost(root), device).address
-    with changes.exclusive(root), _explained():
-        changes.let_udev_finish(root)
+    with host_lock(root), _explained():
+        settle_udev(root)
         host = LiveHost(root)
         drive = read_drive(host, address)
         if is_bound(drive, host) and (binding := journal.read_binding(host, drive.address)):
@@ -223,7 +226,7 @@ def unbind(device: str, root: Path = Path("/")) -> tuple[Drive, bool]:
     """Returns the drive as the kernel has it now, and whether anything had to be done."""
     with _explained():
         address = _drive_to_unbind(LiveHost(root), device).address
-    with changes.exclusive(root), _explained():
+    with host_lock(root), _explained():
         host = LiveHost(root)
         drive = read_drive(host, address)
         if binding := journal.read_binding(host, drive.address):

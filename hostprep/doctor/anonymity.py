@@ -12,19 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from ntbench.hostprep.bind import journal
-from ntbench.hostprep.drives import references
+from ntbench.hostprep.drives import journal, references
 from ntbench.hostprep.drives.volumes import UDEV_DATA
+from ntbench.hostprep.host.cmdline import RUNNING, split_arguments
 from ntbench.hostprep.host.facts import PARTITION_KINDS, UnknownError
 from ntbench.hostprep.host.mounts import MOUNTINFO
 from ntbench.hostprep.host.probes import grub
-from ntbench.hostprep.setup.boot.arguments import (
-    RUNNING,
-    Syntax,
-    arguments_in,
-    concerns_iommu,
-    split_arguments,
-)
+from ntbench.hostprep.setup.boot.arguments import Syntax, arguments_in, concerns_iommu
 from ntbench.hostprep.setup.boot.loaders import KERNELSTUB
 
 Answers = dict[str, dict[str, Any]]  # as JSON, by question and then by subject

@@ -28,7 +28,7 @@ _SATA_BYTES_PER_S = 600e6
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuDescription:
     name: str
     vram_bytes: int | None
     driver: str | None
@@ -44,7 +44,7 @@ class System:
     os: str | None
     kernel: str | None
     virtual: bool
-    gpu: Gpu | None
+    gpu: GpuDescription | None
     software: dict[str, str]
     checks: tuple[Finding, ...]
 
@@ -65,11 +65,11 @@ def _field(text: str, pattern: str) -> str | None:
     return match and printable(match[1].strip())
 
 
-def _gpu(host: Host) -> Gpu | None:
+def _gpu(host: Host) -> GpuDescription | None:
     with suppress(UnknownError):
         for card in host.nvidia().cards:
             route = card_route(host, card)
-            return Gpu(
+            return GpuDescription(
                 card.name,
                 card.vram_bytes,
                 host.nvidia().driver,

@@ -9,9 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ntbench.common.errors import NtbenchError, RefusedError
-from ntbench.hostprep import changes
+from ntbench.hostprep.changes.lock import host_lock
+from ntbench.hostprep.changes.programs import settle_udev
 from ntbench.hostprep.drives.guards import Cause, Refusal, gravest, is_clear, refusals
-from ntbench.hostprep.drives.inventory import BLOCK, Drive, Namespace, find_drive, list_drives, read_drive
+from ntbench.hostprep.drives.inventory import (
+    BLOCK,
+    Drive,
+    NamespaceDevice,
+    find_drive,
+    list_drives,
+    read_drive,
+)
 from ntbench.hostprep.host.facts import Contents, UnknownError
 from ntbench.hostprep.host.probes import contents
 from ntbench.hostprep.host.view import Host, LiveHost
@@ -56,7 +64,7 @@ class Claim:
     def _refuse(self, *found: Refusal) -> RefusedError:
         return refuse(self._action, self.drive, list(found), self._root)
 
-    def _hold(self, namespace: Namespace, writable: bool, host: Host) -> None:
+    def _hold(self, namespace: NamespaceDevice, writable: bool, host: Host) -> None:
         descriptor = os.open(
             self._root / namespace.path[1:], os.O_EXCL | (os.O_RDWR if writable else os.O_RDONLY)
         )
@@ -163,7 +171,7 @@ def claim(
     With its `erase_serial`, a drive may hold foreign data, if it is idle and nothing boots from it.
     """
     drive = find_drive(LiveHost(root), device)
-    with changes.exclusive(root):
-        changes.let_udev_finish(root)
+    with host_lock(root):
+        settle_udev(root)
         with hold(drive, action, root, erase_serial, writable=writable) as held:
             yield held

@@ -6,11 +6,10 @@ from enum import Enum
 
 from ntbench.common.sizes import format_size
 from ntbench.common.text import printable
-from ntbench.hostprep.bind import journal
-from ntbench.hostprep.drives import references
+from ntbench.hostprep.drives import journal, references
 from ntbench.hostprep.drives.inventory import BLOCK, Drive, controller_folder, partitions_of
 from ntbench.hostprep.drives.usage import uses_of
-from ntbench.hostprep.drives.volumes import Volume, volumes
+from ntbench.hostprep.drives.volumes import ProbedVolume, volumes
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import Signature, UnknownError
 from ntbench.hostprep.host.view import Host
@@ -128,7 +127,7 @@ def held_open(drive: Drive, host: Host) -> Iterator[Refusal]:
                 yield Refusal(Cause.IN_USE, seen, "Wait for that program, or end it.")
 
 
-def _volumes(drive: Drive, host: Host) -> list[Volume]:
+def _volumes(drive: Drive, host: Host) -> list[ProbedVolume]:
     return [volume for namespace in drive.namespaces for volume in volumes(host, namespace)]
 
 

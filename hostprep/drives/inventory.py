@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ntbench.common.errors import InputError, RefusedError
 from ntbench.common.text import printable
-from ntbench.hostprep.bind import journal
+from ntbench.hostprep.drives import journal
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
@@ -18,7 +18,7 @@ _NAMES = "Name a drive as /dev/nvme1n1, /dev/nvme1, a link in /dev/disk/by-id or
 
 
 @dataclass(frozen=True)
-class Namespace:
+class NamespaceDevice:
     name: str  # "nvme1n1"
     nsid: int
     size_bytes: int
@@ -39,7 +39,7 @@ class Drive:
     serial: str = ""
     size_bytes: int = 0
     controller: str | None = None  # "nvme1"
-    namespaces: tuple[Namespace, ...] = ()
+    namespaces: tuple[NamespaceDevice, ...] = ()
     problem: str = ""  # why this description may be incomplete
 
     @property
@@ -62,14 +62,14 @@ def controller_folder(drive: Drive) -> str:
     return f"{pci.DEVICES}/{drive.address}/nvme/{drive.controller}"
 
 
-def _namespace(host: Host, name: str) -> Namespace:
+def _namespace(host: Host, name: str) -> NamespaceDevice:
     folder = f"{BLOCK}/{name}"
     size_bytes = host.number(f"{folder}/size") * _SECTOR_BYTES
     block_size = host.number(f"{folder}/queue/logical_block_size")
-    return Namespace(name, host.number(f"{folder}/nsid"), size_bytes, block_size)
+    return NamespaceDevice(name, host.number(f"{folder}/nsid"), size_bytes, block_size)
 
 
-def _namespaces(host: Host, folder: str) -> tuple[Namespace, ...]:
+def _namespaces(host: Host, folder: str) -> tuple[NamespaceDevice, ...]:
     entries = host.folder(folder)
     # With native multipath the folder holds the hidden path nvme3c5n1, and the device is nvme3n1.
     names = {re.sub(r"c\d+", "", name) for name in entries if re.fullmatch(r"nvme\d+(c\d+)?n\d+", name)}

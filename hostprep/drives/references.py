@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ntbench.hostprep.drives.inventory import BLOCK
 from ntbench.hostprep.drives.usage import BOOT_POINTS
-from ntbench.hostprep.drives.volumes import Volume
+from ntbench.hostprep.drives.volumes import ProbedVolume
+from ntbench.hostprep.host.cmdline import running_arguments
 from ntbench.hostprep.host.mounts import unescape
 from ntbench.hostprep.host.view import Host
-from ntbench.hostprep.setup.boot.arguments import RUNNING, split_arguments
 
 FSTAB, CRYPTTAB, RESUME_FILE = "/etc/fstab", "/etc/crypttab", "/etc/initramfs-tools/conf.d/resume"
 UNITS = "/etc/systemd/system"
@@ -59,7 +59,7 @@ def _in_settings(host: Host) -> Iterator[Reference]:
 
 
 def _in_arguments(host: Host) -> Iterator[Reference]:
-    for argument in split_arguments(host.require(RUNNING)):
+    for argument in running_arguments(host):
         name, _, spec = argument.replace('"', "").partition("=")
         if name.startswith("rd.luks."):
             spec = "UUID=" + spec.removeprefix("luks-").partition("=")[0]
@@ -73,7 +73,7 @@ def references(host: Host) -> list[Reference]:
     return [*_in_tables(host), *_in_settings(host), *_in_arguments(host)]
 
 
-def _tags(volume: Volume) -> set[tuple[str, str]]:
+def _tags(volume: ProbedVolume) -> set[tuple[str, str]]:
     tags = {(tag, value) for s in volume.signatures for tag, value in (("uuid", s.uuid), ("label", s.label))}
     if volume.partition:
         tags |= {("partuuid", volume.partition.uuid), ("partlabel", volume.partition.label)}
@@ -93,7 +93,7 @@ def _is_device_path(path: str) -> bool:
     return path.startswith("/dev/") and "\0" not in path
 
 
-def names(host: Host, spec: str, volume: Volume) -> bool:
+def names(host: Host, spec: str, volume: ProbedVolume) -> bool:
     """Whether a spec means the volume. Case is ignored, since a near miss is reason enough to refuse."""
     tag, path = _parse(spec)
     if tag in _tags(volume):

@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ntbench.hostprep.drives.inventory import BLOCK, Namespace, partitions_of
-from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, Partition, Signature, UnknownError
+from ntbench.hostprep.drives.inventory import BLOCK, NamespaceDevice, partitions_of
+from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, PartitionContents, Signature, UnknownError
 from ntbench.hostprep.host.view import Host
 
 UDEV_DATA = "/run/udev/data"
 
 
 @dataclass(frozen=True)
-class Volume:
+class ProbedVolume:
     """A namespace or a partition of one."""
 
     name: str
     signatures: tuple[Signature, ...]
-    partition: Partition | None = None
+    partition: PartitionContents | None = None
 
 
 def _udev_properties(host: Host, name: str) -> dict[str, str]:
@@ -30,11 +30,11 @@ def _udev_signatures(properties: dict[str, str]) -> tuple[Signature, ...]:
     return (Signature(kind, uuid, label),) if kind else ()
 
 
-def _udev_partition(host: Host, name: str) -> Partition:
+def _udev_partition(host: Host, name: str) -> PartitionContents:
     properties = _udev_properties(host, name)
     entry_type, uuid, label = (properties.get(f"ID_PART_ENTRY_{key}", "") for key in ("TYPE", "UUID", "NAME"))
     kind = PARTITION_KINDS.get(entry_type, "other")
-    return Partition(
+    return PartitionContents(
         host.number(f"{BLOCK}/{name}/partition"), kind, uuid, label, _udev_signatures(properties)
     )
 
@@ -47,11 +47,11 @@ def _known_contents(host: Host, namespace: str) -> Contents:
         return Contents(_udev_signatures(_udev_properties(host, namespace)), partitions)
 
 
-def volumes(host: Host, namespace: Namespace) -> Iterator[Volume]:
+def volumes(host: Host, namespace: NamespaceDevice) -> Iterator[ProbedVolume]:
     contents = _known_contents(host, namespace.name)
-    yield Volume(namespace.name, contents.signatures)
+    yield ProbedVolume(namespace.name, contents.signatures)
     for partition in contents.partitions:
-        yield Volume(f"{namespace.name}p{partition.number}", partition.signatures, partition)
+        yield ProbedVolume(f"{namespace.name}p{partition.number}", partition.signatures, partition)
 
 
 def signatures_of(host: Host, name: str) -> tuple[Signature, ...]:

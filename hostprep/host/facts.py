@@ -44,7 +44,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionContents:
     number: int
     kind: PartitionKind
     uuid: str = ""
@@ -58,7 +58,7 @@ class Contents:
     """What a namespace holds."""
 
     signatures: tuple[Signature, ...] = ()
-    partitions: tuple[Partition, ...] = ()
+    partitions: tuple[PartitionContents, ...] = ()
     data_at_bytes: int | None = None  # the first sample that is not blank
 
     @property
@@ -77,7 +77,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Card:
+class NvmlGpu:
     name: str
     address: str | None
     vram_bytes: int | None
@@ -92,7 +92,7 @@ class Card:
 class Nvidia:
     driver: str | None = None  # None: not installed, or it does not answer
     cuda: int | None = None  # the newest CUDA that the driver runs: 12040 for 12.4
-    cards: tuple[Card, ...] = ()
+    cards: tuple[NvmlGpu, ...] = ()
     problem: str = ""  # why an installed driver does not answer
 
 

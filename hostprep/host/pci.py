@@ -14,7 +14,7 @@ _GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}  # by GT/s
 
 
 @dataclass(frozen=True)
-class Link:
+class PcieLink:
     generation: int
     width: int
 
@@ -27,12 +27,12 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Route:
+class PciePath:
     """The links from a device up to its root port."""
 
-    capable: Link  # the device alone
-    allowed: Link  # the slowest link on the way, at the best that both its ends can do
-    current: Link  # the slowest link on the way, now
+    capable: PcieLink  # the device alone
+    allowed: PcieLink  # the slowest link on the way, at the best that both its ends can do
+    current: PcieLink  # the slowest link on the way, now
     limited_by: str  # the upper end of the link that gives `allowed`
 
 
@@ -82,14 +82,14 @@ def has_iommu(host: Host) -> bool:
     return bool(host.folder("/sys/class/iommu"))
 
 
-def _link(host: Host, address: str, which: str) -> Link | None:
+def _link(host: Host, address: str, which: str) -> PcieLink | None:
     speed = host.hint(f"{DEVICES}/{address}/{which}_link_speed").partition(" ")[0].removesuffix(".0")
     width = host.hint(f"{DEVICES}/{address}/{which}_link_width")
     known = speed in _GENERATIONS and width in ("1", "2", "4", "8", "12", "16", "32")
-    return Link(_GENERATIONS[speed], int(width)) if known else None
+    return PcieLink(_GENERATIONS[speed], int(width)) if known else None
 
 
-def route(host: Host, address: str) -> Route | None:
+def route(host: Host, address: str) -> PciePath | None:
     upward = addresses_in(host.target(f"{DEVICES}/{address}") or "")[::-1]
     capable, current = _link(host, address, "max"), _link(host, address, "current")
     if not capable or not current:
@@ -98,9 +98,9 @@ def route(host: Host, address: str) -> Route | None:
     # A link joins a device, or a switch's upstream port, to the port above it.
     for lower, upper in zip(upward[::2], upward[1::2], strict=False):
         if ends := [link for end in (lower, upper) if (link := _link(host, end, "max"))]:
-            best = Link(min(end.generation for end in ends), min(end.width for end in ends))
+            best = PcieLink(min(end.generation for end in ends), min(end.width for end in ends))
             if best.bytes_per_s < allowed.bytes_per_s:
                 allowed, limited_by = best, upper
         if (now := _link(host, lower, "current")) and now.bytes_per_s < current.bytes_per_s:
             current = now
-    return Route(capable, allowed, current, limited_by)
+    return PciePath(capable, allowed, current, limited_by)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from ntbench.common.errors import RefusedError
 from ntbench.common.staged_drive import PARTITION_TYPE
-from ntbench.hostprep.bind import journal, vfio
-from ntbench.hostprep.changes import User
+from ntbench.hostprep.bind import vfio
+from ntbench.hostprep.changes.user import User
+from ntbench.hostprep.drives import journal
+from ntbench.hostprep.host.cmdline import running_arguments
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import LiveHost
-from ntbench.hostprep.setup.boot.arguments import RUNNING, needed_change, split_arguments
+from ntbench.hostprep.setup.boot.arguments import needed_change
+from ntbench.hostprep.setup.boot.edits import Edit, append_lines
 from ntbench.hostprep.setup.boot.loaders import BootPlan, Refresh, find_loader
-from ntbench.hostprep.setup.edits import Edit, append_lines
 
 MODULES_FILE = "/etc/modules-load.d/ntbench.conf"
 LIMITS_FILE = "/etc/security/limits.d/90-ntbench.conf"
@@ -47,7 +49,7 @@ def _boot_plan(host: LiveHost) -> tuple[BootPlan, list[str]]:
         loader = find_loader(host)
         return loader.plan(host), []
     except UnknownError as error:
-        if not (change := needed_change(host, split_arguments(host.require(RUNNING)))):
+        if not (change := needed_change(host, running_arguments(host))):
             return BootPlan(), []
         if loader is None or "Permission denied" in str(error):
             return BootPlan(), [f"The kernel arguments are left out, because {error}. Try it with sudo."]
@@ -67,7 +69,7 @@ def plan_setup(host: LiveHost, user: User | None) -> SetupPlan:
                 "No user gets access to bound drives, since root itself ran this. Use sudo for that."
             )
         edits = (*boot.edits, *filter(None, (append_lines(host, *file) for file in files.items())))
-        needs_reboot = bool(needed_change(host, split_arguments(host.require(RUNNING))))
+        needs_reboot = bool(needed_change(host, running_arguments(host)))
     except UnknownError as error:
         raise RefusedError(
             f"Cannot plan the setup: {error}.", "Run it with sudo, on the host itself."

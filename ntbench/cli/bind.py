@@ -17,8 +17,8 @@ _CONSEQUENCE = "The kernel loses this drive until `ntbench unbind` or a reboot. 
 
 def _show_plan(device: str) -> None:
     from ntbench.hostprep.bind.binding import plan_binding
-    from ntbench.hostprep.bind.journal import path_of
     from ntbench.hostprep.drives.claim import examine
+    from ntbench.hostprep.drives.journal import path_of
 
     drive = examine(device, "binding")
     binding = plan_binding(drive)

@@ -25,7 +25,7 @@ def _show(plan: "SetupPlan") -> None:
 
 
 def _preview() -> None:
-    from ntbench.hostprep.changes import plain_user
+    from ntbench.hostprep.changes.user import plain_user
     from ntbench.hostprep.host.view import LiveHost
     from ntbench.hostprep.setup.plan import plan_setup
 
@@ -38,10 +38,10 @@ def _preview() -> None:
 
 
 def _apply() -> None:
-    from ntbench.hostprep.changes import plain_user
-    from ntbench.hostprep.setup import apply as setup
+    from ntbench.hostprep.changes.user import plain_user
+    from ntbench.hostprep.setup.transaction import apply_setup
 
-    _show(plan := setup.apply(plain_user()))
+    _show(plan := apply_setup(plain_user()))
     typer.echo(
         "Done. To take it back: sudo ntbench setup --undo" if plan.edits else "No file needs a change."
     )
@@ -52,9 +52,9 @@ def _apply() -> None:
 
 
 def _undo() -> None:
-    from ntbench.hostprep.setup import apply as setup
+    from ntbench.hostprep.setup.transaction import undo_setup
 
-    edits = setup.undo()
+    edits = undo_setup()
     for edit in edits:
         typer.echo(f"Took back the change to {edit.path}")
     typer.echo(

@@ -18,15 +18,15 @@ from ntbench.engine.staging.manifest import Staging
 from ntbench.engine.staging.volume import read_volume
 from ntbench.engine.staging.writer import check_room, remove_model, stage_model, staged_volume
 from ntbench.hostprep.drives.claim import Claim, claim
-from ntbench.hostprep.drives.inventory import Drive, Namespace, find_drive
+from ntbench.hostprep.drives.inventory import Drive, NamespaceDevice, find_drive
 from ntbench.hostprep.host.view import LiveHost
 
 _SHORTEST_FINGERPRINT = 6
 
-Target = tuple[Claim, Namespace]
+Target = tuple[Claim, NamespaceDevice]
 
 
-def _namespace(drive: Drive, device: str) -> Namespace:
+def _namespace(drive: Drive, device: str) -> NamespaceDevice:
     path = os.path.realpath(device if "/" in device else f"/dev/{device}")
     named = [namespace for namespace in drive.namespaces if namespace.path == path] or drive.namespaces
     if len(named) > 1:

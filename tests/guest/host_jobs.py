@@ -13,7 +13,7 @@ PRELOAD = (
     "tests.hostprep.interruptions",
     "ntbench.hostprep.bind.binding",
     "ntbench.hostprep.doctor.diagnosis",
-    "ntbench.hostprep.setup.apply",
+    "ntbench.hostprep.setup.transaction",
     "ntbench.hostprep.doctor.snapshot",
     "ntbench.hostprep.doctor.description",
 )

@@ -9,7 +9,7 @@ import pytest
 
 from ntbench.hostprep.doctor.description import describe_storage, describe_system
 from ntbench.hostprep.doctor.diagnosis import diagnose
-from ntbench.hostprep.host.facts import Contents, DirectRead, Nvidia, Partition, Process, UnknownError
+from ntbench.hostprep.host.facts import Contents, DirectRead, Nvidia, PartitionContents, Process, UnknownError
 from ntbench.hostprep.host.view import LiveHost
 from tests.hostprep import boot_trees
 from tests.hostprep.trees import RTX_3090, Tree
@@ -164,7 +164,7 @@ def test_lists_a_bound_drive_from_the_frozen_journal_and_not_from_a_newer_one(tr
 def test_describes_the_drives_beneath_an_array_without_serial_numbers(tmp_path):
     tree = Tree(tmp_path)
     for index in (0, 1):
-        tree.drive(index, Contents(partitions=(Partition(1, "other"),)))
+        tree.drive(index, Contents(partitions=(PartitionContents(1, "other"),)))
         tree.stack(f"nvme{index}n1p1", "md0")
     tree.mount("/dev/md0", "/models", "xfs")
     storage = describe_storage(Path("/models/llama.gguf"), tree.host())

@@ -7,7 +7,7 @@ from ntbench.hostprep.doctor.diagnosis import diagnose
 from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
 from ntbench.hostprep.drives.guards import Cause, refusals
 from ntbench.hostprep.drives.inventory import find_drive
-from ntbench.hostprep.host.facts import Contents, Opener, Partition, Signature, UnknownError
+from ntbench.hostprep.host.facts import Contents, Opener, PartitionContents, Signature, UnknownError
 
 GPT = (Signature("gpt"), Signature("PMBR"))
 FS_UUID, PART_UUID = "3f1c9a52-7be0-4c11-9d55-0a8e6f2b7c41", "b7e2d1c0-55aa-4e0f-8c3d-9f1e2a3b4c5d"
@@ -15,7 +15,7 @@ FS_UUID, PART_UUID = "3f1c9a52-7be0-4c11-9d55-0a8e6f2b7c41", "b7e2d1c0-55aa-4e0f
 
 def holding(kind, label="data"):
     return Contents(
-        GPT, (Partition(1, "other", PART_UUID, "My Data", (Signature(kind, FS_UUID, label),)),), 510
+        GPT, (PartitionContents(1, "other", PART_UUID, "My Data", (Signature(kind, FS_UUID, label),)),), 510
     )
 
 
@@ -183,7 +183,7 @@ def test_udevs_own_glance_at_a_drive_is_no_use(tree):
 
 
 def test_without_root_it_clears_no_drive_but_still_names_an_efi_partition(tree):
-    tree.drive(contents=Contents(GPT, (Partition(1, "efi"),)))
+    tree.drive(contents=Contents(GPT, (PartitionContents(1, "efi"),)))
     tree.without_root()
     number = tree.path("/sys/class/block/nvme0n1p1/dev").read_text().strip()
     tree.write(f"/run/udev/data/b{number}", "E:ID_PART_ENTRY_TYPE=c12a7328-f81f-11d2-ba4b-00a0c93ec93b\n")

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError, NtbenchError, RefusedError
-from ntbench.hostprep.changes import User
+from ntbench.hostprep.changes.user import User
 from ntbench.hostprep.host.view import LiveHost
-from ntbench.hostprep.setup import apply as setup
 from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, needed_change, rewrite
 from ntbench.hostprep.setup.plan import LIMITS_FILE, MODULES_FILE, plan_setup
+from ntbench.hostprep.setup.transaction import JOURNAL, apply_setup, undo_setup
 from tests.hostprep import interruptions
 from tests.hostprep.boot_trees import (
     DEFAULTS,
@@ -81,14 +81,14 @@ def apply_twice_and_undo(tree, check):
     before = files_of(tree)
     assert plan_setup(LiveHost(tree.root), USER).edits
     assert files_of(tree) == before
-    assert not setup.apply(USER, tree.root).notes
+    assert not apply_setup(USER, tree.root).notes
     check()
     applied = files_of(tree)
-    assert not setup.apply(USER, tree.root).edits
+    assert not apply_setup(USER, tree.root).edits
     assert files_of(tree) == applied
-    setup.undo(tree.root)
+    undo_setup(tree.root)
     assert files_of(tree) == before
-    assert not setup.undo(tree.root)
+    assert not undo_setup(tree.root)
 
 
 @pytest.mark.parametrize("case", CONFIGURATIONS)
@@ -161,7 +161,7 @@ def test_leaves_the_boot_loader_alone_where_the_iommu_is_on_by_default(tmp_path)
 def test_an_amd_host_loses_its_off_switch_and_gets_no_intel_argument(tmp_path):
     tree = grub(tmp_path, {DEFAULTS: f'{DEFAULT}="quiet amd_iommu=off"\n'})
     tree.path("/sys/firmware/acpi/tables/DMAR").rename(tree.path("/sys/firmware/acpi/tables/IVRS"))
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     assert menu_arguments(tree) == [["iommu=pt", "quiet"]]
 
 
@@ -222,9 +222,9 @@ def test_undo_repairs_an_apply_that_was_killed_at_any_step(tmp_path, loader):
     tree = LOADERS[loader](tmp_path)
     before = files_of(tree)
     for step in itertools.count(1):
-        if not _in_a_fork(step, interruptions.kill, setup.apply, USER, tree.root):
+        if not _in_a_fork(step, interruptions.kill, apply_setup, USER, tree.root):
             break
-        setup.undo(tree.root)
+        undo_setup(tree.root)
         assert files_of(tree) == before, step
     assert step > 8
 
@@ -232,11 +232,11 @@ def test_undo_repairs_an_apply_that_was_killed_at_any_step(tmp_path, loader):
 def test_an_undo_that_was_killed_at_any_step_can_be_finished_or_applied_over(tmp_path):
     tree = LOADERS["grub"](tmp_path)
     before = files_of(tree)
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     for step in itertools.count(1):
-        if not _in_a_fork(step, interruptions.kill, setup.undo, tree.root):
+        if not _in_a_fork(step, interruptions.kill, undo_setup, tree.root):
             break
-        setup.apply(USER, tree.root)
+        apply_setup(USER, tree.root)
         assert menu_arguments(tree) == [f"{ON} quiet splash".split()], step
     assert files_of(tree) == before
 
@@ -247,7 +247,7 @@ def test_ctrl_c_during_grub_mkconfig_rolls_back(tmp_path):
     program(tree, "/usr/sbin/grub-mkconfig", script)
     before, handler = files_of(tree), signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        setup.apply(USER, tree.root)
+        apply_setup(USER, tree.root)
     signal.signal(signal.SIGUSR1, handler)
     assert files_of(tree) == before
 
@@ -261,28 +261,28 @@ def test_rolls_back_when_grub_mkconfig_fails_or_ignores_the_settings(tmp_path, s
     program(tree, "/usr/sbin/grub-mkconfig", f"# {DROP_INS}\n" + script.format(menu=tree.path(MENU)))
     before = files_of(tree)
     with pytest.raises(NtbenchError, match=f"(?s){expected}.*All was rolled back"):
-        setup.apply(USER, tree.root)
+        apply_setup(USER, tree.root)
     assert files_of(tree) == before
 
 
 def test_undo_keeps_the_users_later_edits_and_a_kernel_that_came_since(tmp_path):
     tree = grub(tmp_path, {DEFAULTS: UBUNTU.rstrip()}, drop_ins=False)
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     tree.write(DEFAULTS, tree.path(DEFAULTS).read_text().replace("splash", "nomodeset") + "GRUB_TIMEOUT=9\n")
     tree.write("/boot/vmlinuz-6.9.0", "")
     update_grub(tree)
-    setup.undo(tree.root)
+    undo_setup(tree.root)
     assert tree.path(DEFAULTS).read_text() == UBUNTU.replace("splash", "nomodeset") + "GRUB_TIMEOUT=9\n"
     assert menu_arguments(tree) == [["quiet", "nomodeset"]] * 2
 
 
 def test_undo_reaches_an_entry_that_inherited_the_arguments(tmp_path):
     tree = fedora(tmp_path)
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     later = tree.path(ENTRY.replace("6.11.4", "6.12.1"))
     tree.path(ENTRY).rename(later)
     tree.write("/etc/kernel/cmdline", tree.path("/etc/kernel/cmdline").read_text().replace("rhgb", "audit=0"))
-    setup.undo(tree.root)
+    undo_setup(tree.root)
     assert later.read_text().endswith(" ro rhgb iommu=soft\n")
     assert tree.path("/etc/kernel/cmdline").read_text().endswith(" ro audit=0 iommu=soft\n")
     assert not tree.path(ENTRY).exists()
@@ -291,52 +291,52 @@ def test_undo_reaches_an_entry_that_inherited_the_arguments(tmp_path):
 def test_undo_does_not_destroy_our_lines_once_the_user_has_changed_them(tmp_path):
     tree = grub(tmp_path, {DEFAULTS: UBUNTU})
     before = files_of(tree)
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     tree.write(LIMITS_FILE, changed := tree.path(LIMITS_FILE).read_text().replace("unlimited", "999999"))
     with pytest.raises(NtbenchError, match=f"{LIMITS_FILE} was left as it is"):
-        setup.undo(tree.root)
+        undo_setup(tree.root)
     assert tree.path(LIMITS_FILE).read_text() == changed
     assert "iommu" not in tree.path(MENU).read_text()
     tree.path(LIMITS_FILE).unlink()
-    setup.undo(tree.root)
+    undo_setup(tree.root)
     assert files_of(tree) == before
 
 
 def test_one_undo_takes_back_the_setups_of_two_users_whatever_the_umask(tree):
     before, umask = files_of(tree), os.umask(0o077)
     try:
-        setup.apply(USER, tree.root)
-        setup.apply(User(1001, "domain\\second user"), tree.root)
+        apply_setup(USER, tree.root)
+        apply_setup(User(1001, "domain\\second user"), tree.root)
     finally:
         os.umask(umask)
     assert "reviewer - memlock unlimited" in tree.path(LIMITS_FILE).read_text()
     assert "1001:1001 - memlock unlimited" in tree.path(LIMITS_FILE).read_text()
-    modes = [tree.path(path).stat().st_mode & 0o777 for path in (LIMITS_FILE, "/etc/security", setup.JOURNAL)]
+    modes = [tree.path(path).stat().st_mode & 0o777 for path in (LIMITS_FILE, "/etc/security", JOURNAL)]
     assert modes == [0o644, 0o755, 0o600]
-    setup.undo(tree.root)
+    undo_setup(tree.root)
     assert files_of(tree) == before
 
 
 def test_refuses_to_apply_in_a_container(tree):
     tree.write("/.dockerenv", "")
     with pytest.raises(RefusedError, match="container"):
-        setup.apply(USER, tree.root)
+        apply_setup(USER, tree.root)
 
 
 def test_undoes_from_the_frozen_journal_and_refuses_a_newer_or_damaged_one(tmp_path):
     tree = grub(tmp_path, {DEFAULTS: UBUNTU})
     before = files_of(tree)
-    setup.apply(USER, tree.root)
+    apply_setup(USER, tree.root)
     sample = Path(__file__).with_name("samples") / "setup-v1.json"
     for edit in json.loads(sample.read_text())["rounds"][0]["edits"]:
         tree.write(edit["path"], edit["after"])
     newer = sample.read_text().replace('"format_version": 1', '"format_version": 2')
     for text, expected in ((newer, "format version 2"), (sample.read_text()[:200], "cannot be used")):
-        tree.write(setup.JOURNAL, text)
+        tree.write(JOURNAL, text)
         with pytest.raises(InputError, match=expected):
-            setup.undo(tree.root)
-    shutil.copy(sample, tree.path(setup.JOURNAL))
-    setup.undo(tree.root)
+            undo_setup(tree.root)
+    shutil.copy(sample, tree.path(JOURNAL))
+    undo_setup(tree.root)
     assert files_of(tree) == before
 
 

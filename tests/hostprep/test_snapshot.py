@@ -11,7 +11,7 @@ from ntbench.common.errors import InputError
 from ntbench.hostprep import records
 from ntbench.hostprep.doctor.diagnosis import diagnose
 from ntbench.hostprep.doctor.snapshot import Snapshot, SnapshotHost, load_snapshot, save_snapshot
-from ntbench.hostprep.host.facts import Contents, Partition, Signature
+from ntbench.hostprep.host.facts import Contents, PartitionContents, Signature
 from tests.hostprep import boot_trees
 
 SAMPLE = Path(__file__).with_name("samples") / "snapshot-v1.json"
@@ -21,8 +21,8 @@ UUID = "3f1c9a52-7be0-4c11-9d55-0a8e6f2b7c41"
 def private_workstation(root):
     tree = boot_trees.fedora(root)
     tree.write("/sys/class/iommu/dmar0/uevent", "")
-    efi = Partition(1, "efi", "0a1b2c3d-01", signatures=(Signature("vfat", "7A3B-91CF"),))
-    system = Partition(
+    efi = PartitionContents(1, "efi", "0a1b2c3d-01", signatures=(Signature("vfat", "7A3B-91CF"),))
+    system = PartitionContents(
         2, "other", signatures=(Signature("LVM2_member", "Zx81Qp-aaaa-bbbb-cccc-dddd-eeee-ffffff"),)
     )
     tree.drive(0, Contents((Signature("gpt"), Signature("PMBR")), (efi, system), 510), serial="S7KH NJ0W1")

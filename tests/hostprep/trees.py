@@ -4,11 +4,11 @@ import itertools
 import os
 from pathlib import Path
 
-from ntbench.hostprep.host.facts import Card, Contents, DirectRead, Nvidia, Process, Software, UnknownError
+from ntbench.hostprep.host.facts import Contents, DirectRead, Nvidia, NvmlGpu, Process, Software, UnknownError
 from ntbench.hostprep.host.view import LiveHost
 
 GIB = 2**30
-RTX_3090 = Card("NVIDIA GeForce RTX 3090", "0000:01:00.0", 24 * GIB, 256 * 2**20, 86, 4, 16, 16)
+RTX_3090 = NvmlGpu("NVIDIA GeForce RTX 3090", "0000:01:00.0", 24 * GIB, 256 * 2**20, 86, 4, 16, 16)
 ROOT_USER = Process(is_root=True, container="", memlock_bytes=None, has_vfio_groups=())
 
 

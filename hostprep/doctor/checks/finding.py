@@ -22,7 +22,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Rating:
     status: Status
     seen: str
     fix: str | None = None
@@ -32,17 +32,17 @@ class Outcome:
 @dataclass(frozen=True)
 class Check:
     id: str
-    look: Callable[[Host], Outcome | Iterable[Outcome]]
+    look: Callable[[Host], Rating | Iterable[Rating]]
     why: str
 
     def run(self, host: Host) -> list[Finding]:
         try:
             result = self.look(host)
-            outcomes = [result] if isinstance(result, Outcome) else list(result)
+            outcomes = [result] if isinstance(result, Rating) else list(result)
         except UnknownError as error:
             needs_root = "Permission denied" in str(error)
             seen = re.sub(r"[0-9a-f]{32}", "*", str(error))  # a boot loader entry is named by the machine id
-            outcomes = [Outcome("unknown", seen, "sudo ntbench doctor" if needs_root else None)]
+            outcomes = [Rating("unknown", seen, "sudo ntbench doctor" if needs_root else None)]
         return [
             Finding(
                 printable(f"{self.id}:{o.device}".rstrip(":")),

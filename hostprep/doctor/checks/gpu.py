@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from ntbench.common.sizes import format_size
-from ntbench.hostprep.doctor.checks.finding import Check, Outcome, version_of
+from ntbench.hostprep.doctor.checks.finding import Check, Rating, version_of
 from ntbench.hostprep.doctor.checks.system import is_virtual, secure_boot_is_on
 from ntbench.hostprep.host import pci
-from ntbench.hostprep.host.facts import Card, UnknownError
+from ntbench.hostprep.host.facts import NvmlGpu, UnknownError
 from ntbench.hostprep.host.view import Host
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -16,7 +16,7 @@ _OLDEST_CARD_FOR_CUDA_13 = 75
 _INSTALL_DRIVER = "sudo ubuntu-drivers install, or your distribution's NVIDIA package; then reboot"
 
 
-def cards(host: Host) -> tuple[Card, ...]:
+def cards(host: Host) -> tuple[NvmlGpu, ...]:
     if not host.nvidia().cards:
         raise UnknownError("no NVIDIA GPU answers")
     return host.nvidia().cards
@@ -26,7 +26,7 @@ def cuda_name(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def capability_name(card: Card) -> str:
+def capability_name(card: NvmlGpu) -> str:
     return "unknown" if card.compute_capability is None else f"{card.compute_capability / 10:.1f}"
 
 
@@ -54,102 +54,100 @@ def _cupy_cuda(host: Host) -> int | None:
     return next((int(match[1]) for match in matches if match), None)
 
 
-def driver(host: Host) -> Outcome:
+def driver(host: Host) -> Rating:
     nvidia = host.nvidia()
     if nvidia.driver:
-        return Outcome("pass", nvidia.driver)
+        return Rating("pass", nvidia.driver)
     if "mismatch" in nvidia.problem.lower():
-        return Outcome("fail", f"the driver does not answer: {nvidia.problem}", "sudo reboot")
+        return Rating("fail", f"the driver does not answer: {nvidia.problem}", "sudo reboot")
     if not _on_the_bus(host):
-        return Outcome("warn", "no NVIDIA GPU was found", "None is needed for `--backend cpu`.")
+        return Rating("warn", "no NVIDIA GPU was found", "None is needed for `--backend cpu`.")
     seen = f"an NVIDIA GPU is there, but its driver does not answer: {nvidia.problem or 'not installed'}"
     if host.process().container:
-        return Outcome("fail", seen, "Start the container with `--gpus all`.")
+        return Rating("fail", seen, "Start the container with `--gpus all`.")
     signing = ". Secure Boot is on, so enrol the module's key when asked" if secure_boot_is_on(host) else ""
-    return Outcome("fail", seen, _INSTALL_DRIVER + signing)
+    return Rating("fail", seen, _INSTALL_DRIVER + signing)
 
 
-def cuda(host: Host) -> Outcome:
+def cuda(host: Host) -> Rating:
     if (version := host.nvidia().cuda) is None:
         raise UnknownError("no NVIDIA driver answers")
     seen = f"the driver runs CUDA up to {cuda_name(version)}"
-    return Outcome("fail", seen, _INSTALL_DRIVER) if version // 1000 < _OLDEST_CUDA else Outcome("pass", seen)
+    return Rating("fail", seen, _INSTALL_DRIVER) if version // 1000 < _OLDEST_CUDA else Rating("pass", seen)
 
 
-def cupy(host: Host) -> Outcome:
+def cupy(host: Host) -> Rating:
     packages, has_gpu = host.software().packages, bool(host.nvidia().cards)
     if not packages:
-        return Outcome("fail" if has_gpu else "warn", "not installed", _install(host))
+        return Rating("fail" if has_gpu else "warn", "not installed", _install(host))
     seen = ", ".join(f"{name} {version}" for name, version in packages.items())
     replace = f"pip uninstall {' '.join(packages)}. {_install(host)}"
     if len(packages) > 1:
-        return Outcome("fail", f"{seen}: they overwrite each other", replace)
+        return Rating("fail", f"{seen}: they overwrite each other", replace)
     if version_of(next(iter(packages.values()))) < (_OLDEST_CUPY,):
-        return Outcome("fail", f"{seen} is older than {_OLDEST_CUPY}", replace)
+        return Rating("fail", f"{seen} is older than {_OLDEST_CUPY}", replace)
     if has_gpu and (_cupy_cuda(host) or 0) > _newest_usable_cuda(host):
-        return Outcome("fail", f"{seen} needs a newer driver or card than this", replace)
-    return Outcome("pass", seen)
+        return Rating("fail", f"{seen} needs a newer driver or card than this", replace)
+    return Rating("pass", seen)
 
 
-def nvrtc(host: Host) -> Outcome:
+def nvrtc(host: Host) -> Rating:
     software, wanted = host.software(), _cupy_cuda(host)
     if not software.packages:
         raise UnknownError("CuPy is not installed")
     found = " and ".join(map(str, software.nvrtc))
     if wanted in software.nvrtc or (wanted is None and found):
-        return Outcome("pass", f"NVRTC {wanted or found}")
+        return Rating("pass", f"NVRTC {wanted or found}")
     seen = f"NVRTC {found} does not fit CuPy for CUDA {wanted}" if found else "libnvrtc was not found"
-    return Outcome(
+    return Rating(
         "fail", seen, f'pip install "cuda-toolkit[nvrtc,cudart]=={wanted or _newest_usable_cuda(host)}.*"'
     )
 
 
-def _which(host: Host, card: Card) -> str:
+def _which(host: Host, card: NvmlGpu) -> str:
     return card.address or "" if len(cards(host)) > 1 else ""
 
 
-def gpu(host: Host) -> Iterator[Outcome]:
+def gpu(host: Host) -> Iterator[Rating]:
     for card in cards(host):
         vram = format_size(card.vram_bytes) if card.vram_bytes else "an unknown amount"
         seen = f"{card.name}, {vram} of VRAM, compute capability {capability_name(card)}"
-        yield Outcome("pass", seen, device=_which(host, card))
+        yield Rating("pass", seen, device=_which(host, card))
 
 
-def bar1(host: Host) -> Iterator[Outcome]:
+def bar1(host: Host) -> Iterator[Rating]:
     for card in cards(host):
         if card.bar1_bytes:
-            yield Outcome("pass", format_size(card.bar1_bytes), device=_which(host, card))
+            yield Rating("pass", format_size(card.bar1_bytes), device=_which(host, card))
         else:
-            yield Outcome("unknown", "the driver does not report it", device=_which(host, card))
+            yield Rating("unknown", "the driver does not report it", device=_which(host, card))
 
 
-def card_route(host: Host, card: Card) -> pci.Route | None:
+def card_route(host: Host, card: NvmlGpu) -> pci.PciePath | None:
     """From sysfs, or from the driver where a sandbox or a hypervisor hides the bridges."""
     if card.address and not is_virtual(host) and (route := pci.route(host, card.address)):
         return route
     if not (card.link_generation and card.link_width):
         return None
-    now = pci.Link(card.link_generation, card.link_width)
-    return pci.Route(pci.Link(now.generation, card.max_link_width or now.width), now, now, "its slot")
+    now = pci.PcieLink(card.link_generation, card.link_width)
+    return pci.PciePath(pci.PcieLink(now.generation, card.max_link_width or now.width), now, now, "its slot")
 
 
-def gpu_link(host: Host) -> Iterator[Outcome]:
+def gpu_link(host: Host) -> Iterator[Rating]:
     for card in cards(host):
         if not (route := card_route(host, card)):
-            yield Outcome(
-                "unknown", "neither the kernel nor the driver reports it", device=_which(host, card)
-            )
+            yield Rating("unknown", "neither the kernel nor the driver reports it", device=_which(host, card))
             continue
         # An idle GPU drops its link's speed to save power, so only the width counts here.
-        reached = pci.Link(route.allowed.generation, min(route.allowed.width, route.current.width))
+        reached = pci.PcieLink(route.allowed.generation, min(route.allowed.width, route.current.width))
         seen = f"capable of {route.capable}; {reached} up to the root port"
         if route.current.generation < reached.generation:
             seen += f" ({route.current} while idle)"
         if reached.bytes_per_s < route.capable.bytes_per_s:
             fix = "Use the x16 slot that is wired to the CPU, and see whether an M.2 drive shares its lanes."
-            yield Outcome("warn", seen, fix, _which(host, card))
+            yield Rating("warn", seen, fix, _which(host, card))
         else:
-            yield Outcome("pass", seen, device=_which(host, card))
+            yield Rating("pass", seen, device=_which(host, card))
 
 
 STACK_CHECKS = (

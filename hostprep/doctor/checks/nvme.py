@@ -5,20 +5,14 @@ from collections.abc import Iterator
 
 from ntbench.common.sizes import GIB, format_rate, format_size
 from ntbench.hostprep.bind import vfio
-from ntbench.hostprep.doctor.checks.finding import Check, Outcome
+from ntbench.hostprep.doctor.checks.finding import Check, Rating
 from ntbench.hostprep.doctor.checks.system import is_virtual, kernel_release
 from ntbench.hostprep.drives.inventory import list_drives
 from ntbench.hostprep.host import pci
+from ntbench.hostprep.host.cmdline import running_arguments
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
-from ntbench.hostprep.setup.boot.arguments import (
-    RUNNING,
-    blockers,
-    concerns_iommu,
-    firmware_vendor,
-    needed_change,
-    split_arguments,
-)
+from ntbench.hostprep.setup.boot.arguments import blockers, concerns_iommu, firmware_vendor, needed_change
 from ntbench.hostprep.setup.boot.loaders import Grub, Manual, find_loader
 
 _ENOUGH_MEMLOCK_BYTES = GIB
@@ -26,62 +20,58 @@ _SETUP = "sudo ntbench setup --apply"
 _FIRMWARE = "Turn on VT-d (Intel) or IOMMU (AMD) in the firmware's settings."
 
 
-def _running(host: Host) -> list[str]:
-    return split_arguments(host.require(RUNNING))
-
-
-def iommu_firmware(host: Host) -> Outcome:
+def iommu_firmware(host: Host) -> Rating:
     if vendor := firmware_vendor(host):
-        return Outcome("pass", f"the firmware announces an {vendor} IOMMU")
+        return Rating("pass", f"the firmware announces an {vendor} IOMMU")
     if pci.has_iommu(host):
-        return Outcome("pass", "the kernel has found an IOMMU")
+        return Rating("pass", "the kernel has found an IOMMU")
     if not host.folder("/sys/firmware/acpi/tables"):
         raise UnknownError("the firmware's tables are not visible")
     fix = "Give the virtual machine a virtual IOMMU." if is_virtual(host) else _FIRMWARE
-    return Outcome("warn", "the firmware announces no IOMMU", fix)
+    return Rating("warn", "the firmware announces no IOMMU", fix)
 
 
-def iommu_kernel(host: Host) -> Outcome:
-    blocking = " ".join(blockers(_running(host)))
+def iommu_kernel(host: Host) -> Rating:
+    blocking = " ".join(blockers(running_arguments(host)))
     if pci.has_iommu(host):
         seen = f"on, but {blocking} hinders VFIO"
-        return Outcome("warn", seen, f"{_SETUP}; then reboot") if blocking else Outcome("pass", "on")
+        return Rating("warn", seen, f"{_SETUP}; then reboot") if blocking else Rating("pass", "on")
     steps = [] if firmware_vendor(host) else [_FIRMWARE]
-    if needed_change(host, _running(host)):
+    if needed_change(host, running_arguments(host)):
         steps.append(f"{_SETUP}; then reboot")
     seen = f"turned off by {blocking}" if blocking else "off"
-    return Outcome("warn", seen, " ".join(steps) or "sudo dmesg | grep -i -e DMAR -e AMD-Vi")
+    return Rating("warn", seen, " ".join(steps) or "sudo dmesg | grep -i -e DMAR -e AMD-Vi")
 
 
-def iommu_groups(host: Host) -> Outcome:
+def iommu_groups(host: Host) -> Rating:
     if not pci.has_iommu(host):
         raise UnknownError("there are none while the IOMMU is off")
     seen = f"{len(host.folder('/sys/kernel/iommu_groups'))} groups"
     if sharing := [drive.address for drive in list_drives(host) if pci.group_mates(host, drive.address)]:
         fix = "To bind such a drive, move it to a slot that is wired to the CPU."
-        return Outcome("warn", f"{seen}; not alone in theirs: {', '.join(sharing)}", fix)
-    return Outcome("pass", f"{seen}; no NVMe drive shares one")
+        return Rating("warn", f"{seen}; not alone in theirs: {', '.join(sharing)}", fix)
+    return Rating("pass", f"{seen}; no NVMe drive shares one")
 
 
 def _relevant(arguments: list[str]) -> str:
     return " ".join(sorted(set(filter(concerns_iommu, arguments)))) or "none"
 
 
-def kernel_arguments(host: Host) -> Outcome:
-    running, loader = _running(host), find_loader(host)
+def kernel_arguments(host: Host) -> Rating:
+    running, loader = running_arguments(host), find_loader(host)
     seen = f"for the IOMMU, running: {_relevant(running)}"
     if isinstance(loader, Manual):
         change = needed_change(host, running)
         seen += f"; the settings of {loader.name} are not read"
-        return Outcome("warn", seen, loader.instructions(change)) if change else Outcome("unknown", seen)
+        return Rating("warn", seen, loader.instructions(change)) if change else Rating("unknown", seen)
     entries = loader.configured(host)
     seen += f"; configured in {loader.name}: {' | '.join(dict.fromkeys(map(_relevant, entries)))}"
     if any(needed_change(host, arguments) for arguments in entries):
-        return Outcome("warn", seen, _SETUP)
+        return Rating("warn", seen, _SETUP)
     if _relevant(running) not in map(_relevant, entries):
         by_hand = " (if you edited GRUB's settings yourself, run `sudo update-grub` first)"
-        return Outcome("warn", seen, "sudo reboot" + (by_hand if isinstance(loader, Grub) else ""))
-    return Outcome("pass", seen)
+        return Rating("warn", seen, "sudo reboot" + (by_hand if isinstance(loader, Grub) else ""))
+    return Rating("pass", seen)
 
 
 def _module_state(host: Host, module: str) -> str:
@@ -96,44 +86,44 @@ def _module_state(host: Host, module: str) -> str:
     return "installed" if re.search(pattern, host.hint(f"{folder}/modules.order")) else "missing"
 
 
-def vfio_modules(host: Host) -> Outcome:
+def vfio_modules(host: Host) -> Rating:
     states = {module: _module_state(host, module) for module in vfio.MODULES}
     seen = ", ".join(f"{module} is {state}" for module, state in states.items())
     if "missing" in states.values():
-        return Outcome("warn", seen, "Install a kernel with VFIO; on Ubuntu: sudo apt install linux-generic")
+        return Rating("warn", seen, "Install a kernel with VFIO; on Ubuntu: sudo apt install linux-generic")
     if states["vfio_iommu_type1"] == "installed" and any(d.driver == "vfio-pci" for d in list_drives(host)):
-        return Outcome("warn", seen, "sudo modprobe vfio_iommu_type1")
-    return Outcome("pass", seen + (" (`bind` loads them)" if "installed" in states.values() else ""))
+        return Rating("warn", seen, "sudo modprobe vfio_iommu_type1")
+    return Rating("pass", seen + (" (`bind` loads them)" if "installed" in states.values() else ""))
 
 
-def memlock(host: Host) -> Outcome:
+def memlock(host: Host) -> Rating:
     if (limit := host.process().memlock_bytes) is None:
-        return Outcome("pass", "unlimited")
+        return Rating("pass", "unlimited")
     if limit >= _ENOUGH_MEMLOCK_BYTES:
-        return Outcome("pass", format_size(limit))
+        return Rating("pass", format_size(limit))
     fix = "docker run --ulimit memlock=-1" if host.process().container else f"{_SETUP}; then log in again"
-    return Outcome("warn", format_size(limit), fix)
+    return Rating("warn", format_size(limit), fix)
 
 
-def drive_links(host: Host) -> Iterator[Outcome]:
+def drive_links(host: Host) -> Iterator[Rating]:
     for drive in list_drives(host):
         route = pci.route(host, drive.address)
         if is_virtual(host) or not route:
             why = (
                 "a virtual machine does not show the real link" if is_virtual(host) else "no link is reported"
             )
-            yield Outcome("unknown", f"{drive.model}: {why}", device=drive.address)
+            yield Rating("unknown", f"{drive.model}: {why}", device=drive.address)
             continue
         rate = format_rate(route.current.bytes_per_s)
         seen = f"{drive.model}: capable of {route.capable}; {route.current} ({rate}) up to the root port"
         if route.current.bytes_per_s < route.allowed.bytes_per_s:
             fix = "Look again under load. If it stays so, reseat the drive and check the firmware."
-            yield Outcome("warn", seen, fix, drive.address)
+            yield Rating("warn", seen, fix, drive.address)
         elif route.allowed.bytes_per_s < route.capable.bytes_per_s:
             fix = f"The port {route.limited_by} limits it. Move the drive to a faster slot, if there is one."
-            yield Outcome("warn", seen, fix, drive.address)
+            yield Rating("warn", seen, fix, drive.address)
         else:
-            yield Outcome("pass", seen, device=drive.address)
+            yield Rating("pass", seen, device=drive.address)
 
 
 _ONLY_NVME = "The mmap and direct sources run without it."

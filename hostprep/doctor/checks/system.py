@@ -4,7 +4,7 @@ import re
 
 from ntbench.common.limits import cgroup_cores, cgroup_memory
 from ntbench.common.sizes import GIB, format_size
-from ntbench.hostprep.doctor.checks.finding import Check, Outcome, version_of
+from ntbench.hostprep.doctor.checks.finding import Check, Rating, version_of
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
 
@@ -30,68 +30,68 @@ def secure_boot_is_on(host: Host) -> bool:
     return host.efi_variable("SecureBoot") == "\x01"
 
 
-def kernel(host: Host) -> Outcome:
+def kernel(host: Host) -> Rating:
     release = kernel_release(host)
     if "microsoft" in release.lower():
-        return Outcome(
+        return Rating(
             "warn", f"Linux {release}, under WSL: its drives are virtual", "Measure on Linux itself."
         )
     if version_of(release) < _OLDEST_KERNEL:
-        return Outcome("warn", f"Linux {release}", "Install a kernel of 5.4 or later.")
-    return Outcome("pass", f"Linux {release}")
+        return Rating("warn", f"Linux {release}", "Install a kernel of 5.4 or later.")
+    return Rating("pass", f"Linux {release}")
 
 
-def container(host: Host) -> Outcome:
+def container(host: Host) -> Rating:
     if reason := host.process().container:
-        return Outcome("warn", reason, "Run `setup`, `stage` and `bind` on the host itself.")
-    return Outcome("pass", "not in a container")
+        return Rating("warn", reason, "Run `setup`, `stage` and `bind` on the host itself.")
+    return Rating("pass", "not in a container")
 
 
-def secure_boot(host: Host) -> Outcome:
+def secure_boot(host: Host) -> Rating:
     if host.efi_variable("SecureBoot") is not None:
-        return Outcome("pass", "on" if secure_boot_is_on(host) else "off")
+        return Rating("pass", "on" if secure_boot_is_on(host) else "off")
     if host.exists("/sys/firmware/efi") or host.process().container:
         raise UnknownError("the firmware's variables are not visible")
-    return Outcome("pass", "off: the host did not boot through UEFI")
+    return Rating("pass", "off: the host did not boot through UEFI")
 
 
-def lockdown(host: Host) -> Outcome:
+def lockdown(host: Host) -> Rating:
     if match := re.search(r"\[(\w+)\]", host.read("/sys/kernel/security/lockdown") or ""):
-        return Outcome("pass", match[1])
+        return Rating("pass", match[1])
     if host.folder("/sys/kernel/security"):
-        return Outcome("pass", "none: this kernel has no lockdown")
+        return Rating("pass", "none: this kernel has no lockdown")
     raise UnknownError("securityfs is not mounted")
 
 
-def ram(host: Host) -> Outcome:
+def ram(host: Host) -> Rating:
     total, available = memory_bytes(host, "MemTotal"), memory_bytes(host, "MemAvailable")
     seen = f"{format_size(available)} available of {format_size(total)}"
     if available < max(_LEAST_RAM_BYTES, total // 4):
-        return Outcome("warn", seen, "Close large programs: ps -eo rss,comm --sort=-rss | head")
-    return Outcome("pass", seen)
+        return Rating("warn", seen, "Close large programs: ps -eo rss,comm --sort=-rss | head")
+    return Rating("pass", seen)
 
 
-def cgroup(host: Host) -> Outcome:
+def cgroup(host: Host) -> Rating:
     memory, cores = cgroup_memory(host.hint), cgroup_cores(host.hint)
     quota = f"; a CPU quota of {cores} cores" if cores else ""
     if memory is None:
-        return Outcome("pass", f"no memory limit{quota}")
+        return Rating("pass", f"no memory limit{quota}")
     seen = f"memory is limited to {format_size(memory.limit_bytes)}{quota}"
     if memory.limit_bytes < memory_bytes(host, "MemTotal") // 2:
-        return Outcome("warn", seen, "Raise the limit, as with `docker run --memory`, or run outside it.")
-    return Outcome("pass", seen)
+        return Rating("warn", seen, "Raise the limit, as with `docker run --memory`, or run outside it.")
+    return Rating("pass", seen)
 
 
-def direct_io(host: Host) -> Outcome:
+def direct_io(host: Host) -> Rating:
     trial = host.direct_read()
     fix = "Keep the models on ext4 or XFS on a local drive, and check that folder: ntbench doctor FOLDER"
     if trial.error:
-        return Outcome("fail", f"O_DIRECT on {trial.file_system}: {trial.error}", fix)
+        return Rating("fail", f"O_DIRECT on {trial.file_system}: {trial.error}", fix)
     if trial.reached_drive is None:
-        return Outcome("unknown", f"{trial.file_system} takes O_DIRECT, but the kernel does not count reads")
+        return Rating("unknown", f"{trial.file_system} takes O_DIRECT, but the kernel does not count reads")
     if not trial.reached_drive:
-        return Outcome("warn", f"{trial.file_system} takes O_DIRECT, but no read reached a drive", fix)
-    return Outcome("pass", f"a direct read on {trial.file_system} reached the drive")
+        return Rating("warn", f"{trial.file_system} takes O_DIRECT, but no read reached a drive", fix)
+    return Rating("pass", f"a direct read on {trial.file_system} reached the drive")
 
 
 CHECKS = (

@@ -40,7 +40,7 @@ _PROTOTYPES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class PartitionEntry:
     """A row of a partition table."""
 
     number: int
@@ -109,9 +109,9 @@ def signatures(
     return tuple(dict.fromkeys(found))
 
 
-def _entry(partition: int) -> Entry:
+def _entry(partition: int) -> PartitionEntry:
     library = _library()
-    return Entry(
+    return PartitionEntry(
         number=library.blkid_partition_get_partno(partition),
         start_bytes=library.blkid_partition_get_start(partition) * _SECTOR_BYTES,
         size_bytes=library.blkid_partition_get_size(partition) * _SECTOR_BYTES,
@@ -122,7 +122,7 @@ def _entry(partition: int) -> Entry:
     )
 
 
-def partition_table(descriptor: int, size_bytes: int) -> tuple[Entry, ...]:
+def partition_table(descriptor: int, size_bytes: int) -> tuple[PartitionEntry, ...]:
     """The table as it is on the drive, which the kernel may not have read yet."""
     library = _library()
     with _probe(descriptor, 0, size_bytes) as probe:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ntbench.common.files import opened
 from ntbench.common.sizes import KIB, MIB
 from ntbench.common.staged_drive import MAGIC
-from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, Partition
+from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, PartitionContents
 from ntbench.hostprep.host.probes import blkid
 
 _SAMPLE_BYTES = 4 * KIB
@@ -51,19 +51,19 @@ def _first_data(descriptor: int, size_bytes: int) -> int | None:
     return None
 
 
-def _clipped(entry: blkid.Entry, drive_bytes: int) -> int:
+def _clipped(entry: blkid.PartitionEntry, drive_bytes: int) -> int:
     """The partition's size. A table that was copied from a larger drive reaches past the end."""
     return max(0, min(entry.size_bytes, drive_bytes - entry.start_bytes))
 
 
-def _partition(descriptor: int, entry: blkid.Entry, drive_bytes: int) -> Partition:
+def _partition(descriptor: int, entry: blkid.PartitionEntry, drive_bytes: int) -> PartitionContents:
     kind = PARTITION_KINDS.get(entry.kind, "other")
     if not (size_bytes := _clipped(entry, drive_bytes)):
-        return Partition(entry.number, kind, entry.uuid, entry.label, foreign_start=True)
+        return PartitionContents(entry.number, kind, entry.uuid, entry.label, foreign_start=True)
     start = _read(descriptor, entry.start_bytes, min(size_bytes, _SAMPLE_BYTES))
     signatures = blkid.signatures(descriptor, entry.start_bytes, size_bytes)
     foreign_start = not start.startswith(MAGIC) and not _is_blank(start)
-    return Partition(entry.number, kind, entry.uuid, entry.label, signatures, foreign_start)
+    return PartitionContents(entry.number, kind, entry.uuid, entry.label, signatures, foreign_start)
 
 
 def examine(path: Path) -> Contents:

@@ -4,17 +4,17 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from ntbench.hostprep.host.facts import Card, Nvidia
+from ntbench.hostprep.host.facts import Nvidia, NvmlGpu
 
 
-def _card(nvml: Any, handle: object) -> Card:
+def _card(nvml: Any, handle: object) -> NvmlGpu:
     def ask(query: Callable[[object], Any], pick: Callable[[Any], Any] = int) -> Any:
         try:
             return pick(query(handle))
         except nvml.NVMLError:  # many queries are unsupported in virtual machines and under MIG
             return None
 
-    return Card(
+    return NvmlGpu(
         name=ask(nvml.nvmlDeviceGetName, str) or "NVIDIA GPU",
         address=ask(
             nvml.nvmlDeviceGetPciInfo, lambda pci: f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ntbench.hostprep.host.cmdline import ARGUMENT, running_arguments, split_arguments
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.pci import has_iommu
 from ntbench.hostprep.host.view import Host
 
-RUNNING = "/proc/cmdline"
 Syntax = Literal["cmdline", "entry", "kernelstub"]
 
-_ARGUMENT = re.compile(r'(?:"[^"]*"|\S)+')
 _LINES = {
     "cmdline": re.compile(r"(?m)^[ \t]*([^#\s][^\r\n]*)"),
     "entry": re.compile(r"(?m)^[ \t]*options[ \t]+([^\r\n]*)"),
@@ -21,12 +20,6 @@ _LINES = {
 # The values that turn off the IOMMU, or the interrupt remapping that VFIO insists on.
 _BLOCKING = {"iommu": {"off", "soft"}, "intel_iommu": {"off"}, "amd_iommu": {"off"}, "intremap": {"off"}}
 _MODES = {"iommu": {"pt", "nopt", "force"}, "iommu.passthrough": {"0", "1"}, "iommu.strict": {"0", "1"}}
-
-
-def split_arguments(line: str) -> list[str]:
-    """What follows `--` is for init, not for the kernel."""
-    words: list[str] = _ARGUMENT.findall(line)
-    return words[: words.index("--")] if "--" in words else words
 
 
 def _parts(argument: str) -> tuple[str, list[str]]:
@@ -54,7 +47,7 @@ def _without_blocking_values(argument: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Change:
+class ArgumentChange:
     add: tuple[str, ...] = ()
     remove: tuple[str, ...] = ()
 
@@ -65,8 +58,8 @@ class Change:
         verbs = (("add", self.add), ("remove", self.remove))
         return " and ".join(f"{verb} `{' '.join(arguments)}`" for verb, arguments in verbs if arguments)
 
-    def inverse(self) -> "Change":
-        return Change(add=self.remove, remove=self.add)
+    def inverse(self) -> "ArgumentChange":
+        return ArgumentChange(add=self.remove, remove=self.add)
 
 
 def firmware_vendor(host: Host) -> str | None:
@@ -79,14 +72,12 @@ def _needs_intel_switch(host: Host) -> bool:
     is_intel = firmware_vendor(host) == "Intel" or (
         firmware_vendor(host) is None and "GenuineIntel" in host.hint("/proc/cpuinfo")
     )
-    asked = any(
-        _sets(argument, {"intel_iommu": {"on"}}) for argument in split_arguments(host.require(RUNNING))
-    )
+    asked = any(_sets(argument, {"intel_iommu": {"on"}}) for argument in running_arguments(host))
     on_by_default = has_iommu(host) and not asked
     return is_intel and not on_by_default
 
 
-def needed_change(host: Host, configured: Sequence[str]) -> Change:
+def needed_change(host: Host, configured: Sequence[str]) -> ArgumentChange:
     """The least that turns the IOMMU on at the next boot."""
     remove = blockers(configured)
     add = [kept for argument in remove if (kept := _without_blocking_values(argument))]
@@ -95,7 +86,9 @@ def needed_change(host: Host, configured: Sequence[str]) -> Change:
     # Pass-through leaves the DMA of all other devices as it was with no IOMMU.
     if (add or remove) and not any(_sets(argument, _MODES) for argument in (*configured, *add)):
         add.append("iommu=pt")
-    return Change(tuple(dict.fromkeys(a for a in add if a not in configured)), tuple(dict.fromkeys(remove)))
+    return ArgumentChange(
+        tuple(dict.fromkeys(a for a in add if a not in configured)), tuple(dict.fromkeys(remove))
+    )
 
 
 def _kernelstub_options(document: object) -> list[str]:
@@ -118,22 +111,22 @@ def arguments_in(text: str, syntax: Syntax) -> list[str]:
     return split_arguments(" ".join(lines))
 
 
-def _edit_line(line: str, change: Change) -> str:
-    end = next((word.start() for word in _ARGUMENT.finditer(line) if word[0] == "--"), len(line))
+def _edit_line(line: str, change: ArgumentChange) -> str:
+    end = next((word.start() for word in ARGUMENT.finditer(line) if word[0] == "--"), len(line))
     body = line[:end].rstrip()
-    spaced = re.findall(rf"\s*{_ARGUMENT.pattern}", body)
+    spaced = re.findall(rf"\s*{ARGUMENT.pattern}", body)
     kept = "".join(word for word in spaced if word.strip() not in change.remove)
     return " ".join([kept, *change.add]).strip() + line[len(body) :]
 
 
-def rewrite(text: str, syntax: Syntax, change: Change) -> str:
+def rewrite(text: str, syntax: Syntax, change: ArgumentChange) -> str:
     present = arguments_in(text, syntax)
-    change = Change(tuple(argument for argument in change.add if argument not in present), change.remove)
+    change = ArgumentChange(tuple(a for a in change.add if a not in present), change.remove)
     if syntax == "kernelstub":
         options = _kernelstub_options(document := _load_json(text))
-        options[:] = _ARGUMENT.findall(_edit_line(" ".join(options), change))
+        options[:] = ARGUMENT.findall(_edit_line(" ".join(options), change))
         return json.dumps(document, indent=2)  # as kernelstub itself saves it
     for number, line in reversed(list(enumerate(_LINES[syntax].finditer(text)))):
-        edited = _edit_line(line[1], Change(remove=change.remove) if number else change)
+        edited = _edit_line(line[1], ArgumentChange(remove=change.remove) if number else change)
         text = text[: line.start(1)] + edited + text[line.end(1) :]
     return text

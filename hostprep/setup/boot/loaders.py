@@ -5,17 +5,12 @@ import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from ntbench.hostprep.host.cmdline import running_arguments, split_arguments
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.probes import grub
 from ntbench.hostprep.host.view import Host, LiveHost
-from ntbench.hostprep.setup.boot.arguments import (
-    RUNNING,
-    Change,
-    arguments_in,
-    needed_change,
-    split_arguments,
-)
-from ntbench.hostprep.setup.edits import Edit, append_lines, change_arguments
+from ntbench.hostprep.setup.boot.arguments import ArgumentChange, arguments_in, needed_change
+from ntbench.hostprep.setup.boot.edits import Edit, append_lines, change_arguments
 
 KERNELSTUB = "/etc/kernelstub/configuration"
 KERNEL_CMDLINE = "/etc/kernel/cmdline"
@@ -50,18 +45,18 @@ class Loader(ABC):
         """Raises UnknownError where an edit would be a guess."""
 
     @abstractmethod
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         """How to make the change by hand."""
 
 
-def _with_options(command: str, change: Change, add_option: str, remove_option: str) -> str:
+def _with_options(command: str, change: ArgumentChange, add_option: str, remove_option: str) -> str:
     options = ((add_option, change.add), (remove_option, change.remove))
     return command + "".join(
         f" {option}={shlex.quote(' '.join(words))}" for option, words in options if words
     )
 
 
-def _grub_lines(change: Change) -> str:
+def _grub_lines(change: ArgumentChange) -> str:
     """Shell lines that come after the user's own, so that those are never touched.
 
     Recovery entries ignore the _DEFAULT variable, and stay a way in if the IOMMU upsets the machine.
@@ -109,7 +104,7 @@ class Grub(Loader):
             raise UnknownError(f"{self._command()[0]} is not installed")
         return BootPlan((edit,), Refresh(self._command(), self.menu))
 
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         place = f"In GRUB_CMDLINE_LINUX_DEFAULT, in {grub.DEFAULTS} or a file in {grub.DROP_INS}"
         return f"{place}, {change}. Then run: sudo {shlex.join(self._command())}"
 
@@ -125,7 +120,7 @@ class Kernelstub(Loader):
         edit = change_arguments(KERNELSTUB, host.read(KERNELSTUB) or "", "kernelstub", change)
         return BootPlan((edit,), Refresh(("kernelstub",))) if edit else BootPlan()
 
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         return "Run: " + _with_options("sudo kernelstub", change, "--add-options", "--delete-options")
 
 
@@ -138,7 +133,7 @@ class SystemdBoot(Loader):
         """This system's entries. Others may share the folder, and a rescue entry is left as the way back."""
         tokens = filter(None, (host.hint("/etc/kernel/entry-token"), host.hint("/etc/machine-id")))
         prefixes = tuple(f"{token}-" for token in tokens)
-        roots = {a for a in split_arguments(host.require(RUNNING)) if a.startswith("root=")}
+        roots = {a for a in running_arguments(host) if a.startswith("root=")}
         entries = {}
         for folder in _ENTRY_FOLDERS:
             for name in host.folder(folder):
@@ -169,7 +164,7 @@ class SystemdBoot(Loader):
             )
         return BootPlan(tuple(filter(None, edits)))
 
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         return (
             f"In {KERNEL_CMDLINE} and on the `options` line of this system's boot loader entries, {change}."
         )
@@ -183,7 +178,7 @@ class Grubby(SystemdBoot):
     def _for_later_kernels(self, host: LiveHost) -> list[Edit | None]:
         return [*super()._for_later_kernels(host), _grub_edit(host)]
 
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         return "Run: " + _with_options("sudo grubby --update-kernel=ALL", change, "--args", "--remove-args")
 
 
@@ -198,7 +193,7 @@ class Manual(Loader):
     def plan(self, host: LiveHost) -> BootPlan:
         raise UnknownError(f"ntbench does not edit {self.name}")
 
-    def instructions(self, change: Change) -> str:
+    def instructions(self, change: ArgumentChange) -> str:
         options = (("--append-if-missing", change.add), ("--delete-if-present", change.remove))
         kargs = " ".join(f"{option}={shlex.quote(word)}" for option, words in options for word in words)
         return self.recipe.format(change=change, kargs=kargs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
-from ntbench.hostprep.setup.boot.arguments import Change, Syntax, arguments_in, rewrite
+from ntbench.hostprep.setup.boot.arguments import ArgumentChange, Syntax, arguments_in, rewrite
 
 MARK = "# Added by `ntbench setup`; `ntbench setup --undo` removes it."
 
@@ -16,7 +16,7 @@ class Edit:
     before: str | None  # None: there was no such file
     after: str
     syntax: Syntax | None = None  # of the kernel arguments that were changed; None: lines were appended
-    change: Change | None = None
+    change: ArgumentChange | None = None
 
     def diff(self) -> str:
         old, new = (self.before or "").splitlines(), self.after.splitlines()
@@ -33,10 +33,10 @@ class Edit:
             return self._arguments_reverted(current, self.syntax, self.change)
         return self._lines_reverted(current)
 
-    def _arguments_reverted(self, current: str, syntax: Syntax, change: Change) -> str:
+    def _arguments_reverted(self, current: str, syntax: Syntax, change: ArgumentChange) -> str:
         text = rewrite(current, syntax, change.inverse())
         # kernelstub saves its file anew at each run, in its own layout.
-        return self.before if self.before and text == rewrite(self.before, syntax, Change()) else text
+        return self.before if self.before and text == rewrite(self.before, syntax, ArgumentChange()) else text
 
     def _lines_reverted(self, current: str) -> str | None:
         before = self.before or ""
@@ -56,7 +56,7 @@ def append_lines(host: Host, path: str, lines: str) -> Edit | None:
     return Edit(path, before, f"{before or ''}{separator}{block}")
 
 
-def change_arguments(path: str, before: str, syntax: Syntax, change: Change) -> Edit | None:
+def change_arguments(path: str, before: str, syntax: Syntax, change: ArgumentChange) -> Edit | None:
     if not change:
         return None
     after = rewrite(before, syntax, change)

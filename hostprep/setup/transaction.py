@@ -12,13 +12,17 @@ from pathlib import Path, PurePosixPath
 
 from ntbench.common.errors import NtbenchError, RefusedError
 from ntbench.common.files import opened, remove_leftovers
-from ntbench.hostprep import changes, records
-from ntbench.hostprep.changes import User
+from ntbench.hostprep import records
+from ntbench.hostprep.changes.files import remove_file, write_file
+from ntbench.hostprep.changes.lock import host_lock
+from ntbench.hostprep.changes.programs import run_program
+from ntbench.hostprep.changes.user import User
+from ntbench.hostprep.host.cmdline import split_arguments
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import LiveHost
-from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, rewrite, split_arguments
+from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, rewrite
+from ntbench.hostprep.setup.boot.edits import Edit
 from ntbench.hostprep.setup.boot.loaders import Refresh
-from ntbench.hostprep.setup.edits import Edit
 from ntbench.hostprep.setup.plan import SetupPlan, plan_setup
 
 JOURNAL = "/var/lib/ntbench/setup.json"
@@ -75,20 +79,18 @@ class _Setup:
     def put(self, path: str, text: str | None) -> None:
         remove_leftovers(self.path(path))
         if text is None:
-            changes.remove_file(self.path(path))
+            remove_file(self.path(path))
         elif text != self.read(path):
-            changes.write_file(self.path(path), text)
+            write_file(self.path(path), text)
         if self.read(path) != text:
             raise UnknownError(f"{path} does not read back as it was written")
 
     def save(self, *rounds: Round) -> None:
         remove_leftovers(self.path(JOURNAL))
         if rounds:  # for root alone: GRUB's menu may hold a password's hash
-            changes.write_file(
-                self.path(JOURNAL), records.dump(Journal(rounds), version=FORMAT_VERSION), 0o600
-            )
+            write_file(self.path(JOURNAL), records.dump(Journal(rounds), version=FORMAT_VERSION), 0o600)
         else:
-            changes.remove_file(self.path(JOURNAL))
+            remove_file(self.path(JOURNAL))
             with suppress(OSError):
                 self.path(JOURNAL).parent.rmdir()
         self.rounds = rounds
@@ -109,7 +111,7 @@ class _Setup:
         return LiveHost(self._root).folder("/boot")
 
     def _run(self, refresh: Refresh) -> None:
-        changes.run(self._root, refresh.command, self._lock)
+        run_program(self._root, refresh.command, self._lock)
         # The journal must not call this done while a power cut could still empty the menu.
         if refresh.output:
             with opened(self.path(refresh.output), os.O_RDONLY) as descriptor:
@@ -176,7 +178,7 @@ class _Setup:
     def _refresh_back(self, last: Round, refresh: Refresh) -> None:
         if refresh.output and self._earlier_menu_holds(last, refresh.output):
             self.put(refresh.output, last.output_before)
-            changes.remove_file(self.path(f"{refresh.output}.new"))  # left by a killed grub-mkconfig
+            remove_file(self.path(f"{refresh.output}.new"))  # left by a killed grub-mkconfig
         else:
             self._run(refresh)
             self._revert(last.edits)  # kernelstub has saved its settings in its own layout
@@ -218,13 +220,13 @@ def _roll_back(setup: _Setup, failure: BaseException) -> None:
         raise NtbenchError(cause, "All was rolled back.") from failure
 
 
-def apply(user: User | None, root: Path = Path("/")) -> SetupPlan:
+def apply_setup(user: User | None, root: Path = Path("/")) -> SetupPlan:
     """Returns what was done."""
     if reason := LiveHost(root).process().container:
         raise RefusedError(
             f"Not changing anything: {reason}.", "Run `sudo ntbench setup --apply` on the host."
         )
-    with changes.exclusive(root) as lock, _explained():
+    with host_lock(root) as lock, _explained():
         setup = _Setup(root, lock)
         setup.undo_unfinished()
         plan = plan_setup(LiveHost(root), user)
@@ -238,9 +240,9 @@ def apply(user: User | None, root: Path = Path("/")) -> SetupPlan:
         return plan
 
 
-def undo(root: Path = Path("/")) -> list[Edit]:
+def undo_setup(root: Path = Path("/")) -> list[Edit]:
     """Returns what was taken back. It works in a chroot too, to rescue a host that will not boot."""
-    with changes.exclusive(root) as lock, _explained():
+    with host_lock(root) as lock, _explained():
         setup, edits = _Setup(root, lock), list[Edit]()
         while setup.rounds:
             edits += setup.undo_last().edits

@@ -1,0 +1,1 @@
+"""What `bind`, `stage` and `setup` share in order to change the host."""
