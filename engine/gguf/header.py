@@ -122,7 +122,7 @@ def reading(path: Path) -> Iterator[FileIO]:
 def read_header(path: Path, totals: Counter[str] | None = None) -> Header:
     """`totals` counts towards `MAX_TOTALS`, and is shared by the shards of one model."""
     with reading(path) as file:
-        return _Parser(path, file, Counter() if totals is None else totals).header()
+        return _HeaderParser(path, file, Counter() if totals is None else totals).header()
 
 
 def _not_gguf(path: Path, start: bytes) -> InputError:
@@ -141,7 +141,7 @@ def _not_gguf(path: Path, start: bytes) -> InputError:
     return InputError(f"{path} is not a GGUF file.", fix)
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, path: Path, file: FileIO, totals: Counter[str]) -> None:
         self._path = path
         self._file = file

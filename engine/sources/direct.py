@@ -22,7 +22,7 @@ REQUEST_BYTES = 4 * MIB
 DEPTH = 8
 
 
-class Segment(NamedTuple):
+class FileRange(NamedTuple):
     """Both offsets are page-aligned. The size is widened to whole pages; only that padding may be missing."""
 
     descriptor: int
@@ -40,7 +40,7 @@ class DirectReader:
         self._request_bytes = request_bytes
         self._pool = ReadPool(depth)
 
-    def start(self, segments: Sequence[Segment], data_offset: int) -> Read:
+    def start(self, segments: Sequence[FileRange], data_offset: int) -> Read:
         """Begin one read of all the segments. Its `wait` returns `data_offset`."""
         jobs = [
             partial(self._read, segment, start, min(self._request_bytes, segment.size_bytes - start))
@@ -52,7 +52,7 @@ class DirectReader:
     def close(self) -> None:
         self._pool.close()
 
-    def _read(self, segment: Segment, start: int, size_bytes: int) -> None:
+    def _read(self, segment: FileRange, start: int, size_bytes: int) -> None:
         target = self._view[segment.buffer_offset + start :][: round_up(size_bytes, PAGE_BYTES)]
         done = 0
         while done < size_bytes:
@@ -97,7 +97,7 @@ class DirectSource(Source):
     def start(self, extent: Extent, buffer_offset: int) -> Read:
         lead = extent.offset % PAGE_BYTES
         descriptor, name = self._descriptors[extent.shard], self._names[extent.shard]
-        segment = Segment(descriptor, extent.offset - lead, lead + extent.size_bytes, buffer_offset, name)
+        segment = FileRange(descriptor, extent.offset - lead, lead + extent.size_bytes, buffer_offset, name)
         return self._reader.start([segment], buffer_offset + lead)
 
     def counted_bytes(self) -> int:

@@ -9,13 +9,12 @@ from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
 from ntbench.engine.sources.base import Read, Source
-from ntbench.engine.sources.direct import DEPTH, DirectReader, Segment
+from ntbench.engine.sources.direct import DEPTH, DirectReader, FileRange
 from ntbench.engine.sources.files import kernel_read_bytes
-from ntbench.engine.staging.block_device import Partition, open_for_reading
+from ntbench.engine.staging.block_device import PartitionReader, open_for_reading
 from ntbench.engine.staging.catalog import Locator, StagedModel
-from ntbench.engine.staging.drive import DriveDescription, describe
 from ntbench.engine.staging.search import Survey, check_fresh
-from ntbench.engine.staging.striping import Run
+from ntbench.engine.staging.striping import DriveRange
 from ntbench.engine.staging.volume import read_partition
 
 _DISKS = Path("/sys/block")
@@ -26,7 +25,7 @@ _HOW_TO_ENABLE = (
 
 
 class StagedSource(Source):
-    def __init__(self, staged: StagedModel[Partition], buffer: HostBuffer, devices: ExitStack) -> None:
+    def __init__(self, staged: StagedModel[PartitionReader], buffer: HostBuffer, devices: ExitStack) -> None:
         self._devices = [partition.device for partition in staged.drives]
         self._locator = Locator(staged.staging, staged.striping())
         self._reader = DirectReader(buffer, depth=DEPTH * len(staged.drives))
@@ -44,9 +43,11 @@ class StagedSource(Source):
     def close(self) -> None:
         self._resources.close()
 
-    def _segment(self, run: Run, buffer_offset: int) -> Segment:
+    def _segment(self, run: DriveRange, buffer_offset: int) -> FileRange:
         device, offset = self._devices[run.drive], run.offset - PARTITION_START_BYTES
-        return Segment(device.descriptor, offset, run.size_bytes, buffer_offset + run.done_bytes, device.name)
+        return FileRange(
+            device.descriptor, offset, run.size_bytes, buffer_offset + run.done_bytes, device.name
+        )
 
 
 def staged_partitions() -> dict[Path, Path]:
@@ -59,11 +60,11 @@ def staged_partitions() -> dict[Path, Path]:
     return found
 
 
-def _find(model: Model, stack: ExitStack, progress: Progress) -> StagedModel[Partition]:
-    survey: Survey[Partition] = Survey()
+def find_staged(model: Model, stack: ExitStack, progress: Progress) -> StagedModel[PartitionReader]:
+    survey: Survey[PartitionReader] = Survey()
     for path in staged_partitions():
         with survey.noting_problems():
-            partition = Partition(stack.enter_context(open_for_reading(path)))
+            partition = PartitionReader(stack.enter_context(open_for_reading(path)))
             survey.volumes.append(read_partition(partition, partition.size_bytes))
     staged = survey.find(model, "staged drive that the kernel has", _HOW_TO_ENABLE)
     check_fresh(model, staged.staging, progress)
@@ -72,18 +73,4 @@ def _find(model: Model, stack: ExitStack, progress: Progress) -> StagedModel[Par
 
 def open_staged(model: Model, buffer: HostBuffer, progress: Progress = silent) -> Source:
     with ExitStack() as stack:
-        return StagedSource(_find(model, stack, progress), buffer, stack)
-
-
-def _describe(partition: Partition) -> DriveDescription:
-    folder = Path("/sys/class/block", Path(partition.name).name).resolve().parent / "device"
-    # With native multipath that is the subsystem, which links to its controllers.
-    addresses = [*folder.glob("address"), *sorted(folder.glob("nvme*/address"))]
-    model_name = (folder / "model").read_text(errors="replace").strip()
-    return describe(model_name, addresses[0].read_text().strip() if addresses else "")
-
-
-def describe_staged(model: Model, progress: Progress = silent) -> tuple[DriveDescription, ...]:
-    """The drives that `open_staged` would read, or its error."""
-    with ExitStack() as stack:
-        return tuple(map(_describe, _find(model, stack, progress).drives))
+        return StagedSource(find_staged(model, stack, progress), buffer, stack)

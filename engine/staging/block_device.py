@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.staged_drive import PARTITION_START_BYTES
@@ -14,6 +15,17 @@ from ntbench.engine.backends.memory import HostBuffer
 
 BLKRRPART = 0x125F
 BLKSSZGET = 0x1268
+
+
+class BlockReader(Protocol):
+    """A drive that can be read, through the kernel's driver or through ours."""
+
+    name: str  # what a user types: a device path, or a PCI address
+    block_bytes: int
+    size_bytes: int
+
+    def read(self, offset: int, size_bytes: int) -> memoryview:
+        """Read whole blocks from the drive itself, not from a cache. Any thread may call this."""
 
 
 class BlockDevice:
@@ -72,7 +84,7 @@ class BlockDevice:
             ) from error
 
 
-class Partition:
+class PartitionReader:
     """Our partition's own device, which a plain user may be allowed to read, at its drive's offsets."""
 
     def __init__(self, device: BlockDevice) -> None:

@@ -1,24 +1,30 @@
 """The models on a set of staged drives, and where a range of a GGUF file lies on them."""
 
+import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic
 
+from ntbench.common.errors import InputError
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.staging.manifest import Part, Staging
-from ntbench.engine.staging.striping import Run, Striping
-from ntbench.engine.staging.volume import DriveT_co, Volume
+from ntbench.engine.models import open_model
+from ntbench.engine.staging.manifest import StagedPart, Staging
+from ntbench.engine.staging.striping import DriveRange, Striping
+from ntbench.engine.staging.volume import ReaderT_co, StagedVolume
+
+_SHORTEST_FINGERPRINT = 6
 
 
 @dataclass(frozen=True)
-class StagedModel(Generic[DriveT_co]):
+class StagedModel(Generic[ReaderT_co]):
     """The parts of one staging that were found, in order, and the drive of each."""
 
-    parts: tuple[Part, ...]
-    drives: tuple[DriveT_co, ...]
+    parts: tuple[StagedPart, ...]
+    drives: tuple[ReaderT_co, ...]
 
     @property
     def staging(self) -> Staging:
@@ -28,13 +34,19 @@ class StagedModel(Generic[DriveT_co]):
     def complete(self) -> bool:
         return len(self.parts) == len(self.staging.shares_bytes)
 
+    @property
+    def location(self) -> str:
+        names = ", ".join(drive.name for drive in self.drives)
+        count = f"{len(self.drives)} of {len(self.staging.shares_bytes)} drives"
+        return names if self.complete else f"{names} (incomplete: {count})"
+
     def striping(self) -> Striping:
         return Striping(self.staging.shares_bytes, [part.start for part in self.parts])
 
 
-def staged_models(volumes: Iterable[Volume[DriveT_co]]) -> list[StagedModel[DriveT_co]]:
+def staged_models(volumes: Iterable[StagedVolume[ReaderT_co]]) -> list[StagedModel[ReaderT_co]]:
     """Newest first."""
-    found: dict[Staging, dict[int, tuple[Part, DriveT_co]]] = {}
+    found: dict[Staging, dict[int, tuple[StagedPart, ReaderT_co]]] = {}
     for volume in volumes:
         for part in volume.manifest.parts:
             found.setdefault(part.staging, {})[part.index] = (part, volume.drive)
@@ -43,6 +55,28 @@ def staged_models(volumes: Iterable[Volume[DriveT_co]]) -> list[StagedModel[Driv
         parts, drives = zip(*(found[staging][index] for index in sorted(found[staging])), strict=True)
         models.append(StagedModel(parts, drives))
     return models
+
+
+def choose_staging(stagings: Sequence[Staging], wanted: str) -> Staging:
+    """The one model that `wanted` names: by its file, its name or the start of its fingerprint."""
+    if os.path.exists(wanted):  # noqa: PTH110
+        fingerprint = open_model(Path(wanted)).fingerprint
+        matches = [staging for staging in stagings if staging.fingerprint == fingerprint]
+    else:
+        text = wanted.strip().casefold()
+        matches = [
+            staging
+            for staging in stagings
+            if text in (staging.name.casefold(), f"{staging.name} {staging.quantization}".casefold())
+            or (len(text) >= _SHORTEST_FINGERPRINT and staging.fingerprint.startswith(text))
+        ]
+    if len({staging.fingerprint for staging in matches}) == 1:
+        return matches[0]
+    titles = "".join(f"\n  {staging.title}" for staging in matches or stagings)
+    raise InputError(
+        f"{wanted!r} names {'several' if matches else 'none'} of the models there. Nothing was changed.",
+        f"Name one by its fingerprint:{titles}" if titles else "Nothing is staged there.",
+    )
 
 
 class Locator:
@@ -56,7 +90,7 @@ class Locator:
         )
         self._starts = [tensor[:2] for tensor in self._tensors]
 
-    def locate(self, extent: Extent) -> tuple[Sequence[Run], int]:
+    def locate(self, extent: Extent) -> tuple[Sequence[DriveRange], int]:
         """The runs that hold the extent, and how many bytes they hold before its first."""
         index = bisect_right(self._starts, (extent.shard, extent.offset)) - 1
         shard, offset, size_bytes, position = self._tensors[index]

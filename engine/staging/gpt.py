@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ntbench.common.sizes import MIB
 from ntbench.common.staged_drive import PARTITION_NAME, PARTITION_START_BYTES, PARTITION_TYPE
-from ntbench.engine.staging.drive import Drive
+from ntbench.engine.staging.block_device import BlockReader
 
 _SIGNATURE = b"EFI PART"
 _REVISION = 0x00010000
@@ -21,7 +21,7 @@ _MBR_RECORD_OFFSET = 446
 _GPT_PROTECTIVE = 0xEE
 
 
-class _Header(NamedTuple):
+class _GptHeader(NamedTuple):
     signature: bytes
     revision: int
     header_size: int
@@ -46,7 +46,7 @@ class _Header(NamedTuple):
 @dataclass(frozen=True)
 class PartitionTable:
     block_bytes: int
-    header: _Header
+    header: _GptHeader
     entries: bytes
 
     @property
@@ -76,12 +76,12 @@ class PartitionTable:
         return self.entries + header.block(self.block_bytes)
 
 
-def partition_end_bytes(drive: Drive) -> int:
+def partition_end_bytes(drive: BlockReader) -> int:
     """Where a new partition ends: a MiB or more before the drive does, since other formats sign there."""
     return (drive.size_bytes // MIB - 1) * MIB
 
 
-def new_table(drive: Drive) -> PartitionTable:
+def new_table(drive: BlockReader) -> PartitionTable:
     block_bytes = drive.block_bytes
     entries = _ENTRY.pack(
         PARTITION_TYPE.bytes_le,
@@ -93,7 +93,7 @@ def new_table(drive: Drive) -> PartitionTable:
     ).ljust(_ARRAY_BYTES, b"\0")
     last_lba = drive.size_bytes // block_bytes - 1
     array_blocks = _ARRAY_BYTES // block_bytes
-    header = _Header(
+    header = _GptHeader(
         signature=_SIGNATURE,
         revision=_REVISION,
         header_size=_HEADER.size,
@@ -111,11 +111,11 @@ def new_table(drive: Drive) -> PartitionTable:
     return PartitionTable(block_bytes, header, entries)
 
 
-def read_table(drive: Drive) -> PartitionTable | None:
+def read_table(drive: BlockReader) -> PartitionTable | None:
     """The primary table, if it is whole, fits the drive, and holds our partition and no other."""
     block_bytes = drive.block_bytes
     content = drive.read(block_bytes, block_bytes + _ARRAY_BYTES)
-    header = _Header(*_HEADER.unpack_from(content))
+    header = _GptHeader(*_HEADER.unpack_from(content))
     table = PartitionTable(block_bytes, header, bytes(content[block_bytes:]))
     partition_type, _, first_lba, *_ = _ENTRY.unpack_from(table.entries)
     ours = (
@@ -131,7 +131,7 @@ def read_table(drive: Drive) -> PartitionTable | None:
     return table if ours else None
 
 
-def table_without_backup(drive: Drive) -> PartitionTable | None:
+def table_without_backup(drive: BlockReader) -> PartitionTable | None:
     """The primary table, if its backup is missing or damaged."""
     table = read_table(drive)
     if table and drive.read(table.backup_offset, len(table.backup())) != table.backup():

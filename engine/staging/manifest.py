@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from ntbench.common.sizes import MIB, round_up
 from ntbench.common.text import printable
 from ntbench.engine.backends.memory import PAGE_BYTES
-from ntbench.engine.staging.drive import Drive
+from ntbench.engine.staging.block_device import BlockReader
 from ntbench.engine.staging.striping import part_bytes
 
 MANIFEST_LIMIT_BYTES = 4 * MIB
@@ -67,7 +67,7 @@ class Staging(_Record):
         return f"{self.name} {self.quantization} ({self.fingerprint[:12]})"
 
 
-class Part(_Record):
+class StagedPart(_Record):
     """One drive's shares of a staged model."""
 
     index: _Count
@@ -87,7 +87,7 @@ class Part(_Record):
 
 class Manifest(_Record):
     generation: _Count
-    parts: Annotated[tuple[Part, ...], Field(fail_fast=True)]
+    parts: Annotated[tuple[StagedPart, ...], Field(fail_fast=True)]
 
     def encode(self) -> bytes:
         text = self.model_dump_json().encode()
@@ -95,7 +95,7 @@ class Manifest(_Record):
         return content.ljust(round_up(len(content), PAGE_BYTES), b"\0")
 
 
-def read_manifest(drive: Drive, offset: int) -> Manifest | None:
+def read_manifest(drive: BlockReader, offset: int) -> Manifest | None:
     """The copy that lies at `offset`, unless it is damaged."""
     digest, length = _PREFIX.unpack_from(drive.read(offset, PAGE_BYTES))
     end = _PREFIX.size + length

@@ -9,7 +9,7 @@ from itertools import cycle
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.staging.block_device import BlockDevice
-from ntbench.engine.staging.volume import Volume
+from ntbench.engine.staging.volume import StagedVolume
 
 _READ_BYTES = 4 * MIB
 _READERS = 4
@@ -17,7 +17,7 @@ _SPAN_BYTES = 1024 * MIB
 _DURATION_S = 1.0
 
 
-def _write_sample(volume: Volume[BlockDevice], stream_bytes: int) -> range:
+def _write_sample(volume: StagedVolume[BlockDevice], stream_bytes: int) -> range:
     """Fill some free space, since a drive answers for unwritten blocks without reading its flash."""
     gap = max(volume.gaps(), key=len)
     step = min(_READ_BYTES, len(gap))
@@ -41,7 +41,7 @@ def _rate_of_one_reader(device: BlockDevice, offsets: range, reader: int) -> flo
     return read_bytes / elapsed_s
 
 
-def measure_bandwidths(volumes: Sequence[Volume[BlockDevice]], stream_bytes: int) -> list[float]:
+def measure_bandwidths(volumes: Sequence[StagedVolume[BlockDevice]], stream_bytes: int) -> list[float]:
     """Bytes per second of each drive while all are read at once, as they will be: they may share a link."""
     samples = [(volume.drive, _write_sample(volume, stream_bytes)) for volume in volumes]
     with ThreadPoolExecutor(_READERS * len(volumes)) as pool:

@@ -18,14 +18,14 @@ from ntbench.engine.staging.tensors import (
     padded_chunks,
     staging_order,
 )
-from ntbench.engine.staging.volume import DriveT_co, Volume
+from ntbench.engine.staging.volume import ReaderT_co, StagedVolume
 
 
 @dataclass
-class Survey(Generic[DriveT_co]):
+class Survey(Generic[ReaderT_co]):
     """The staged drives that could be read, and why the others could not."""
 
-    volumes: list[Volume[DriveT_co]] = field(default_factory=list)
+    volumes: list[StagedVolume[ReaderT_co]] = field(default_factory=list)
     problems: list[NtbenchError] = field(default_factory=list)
 
     @contextmanager
@@ -36,20 +36,32 @@ class Survey(Generic[DriveT_co]):
         except NtbenchError as error:
             self.problems.append(error)
 
-    def find(self, model: Model, kind: str, fix: str) -> StagedModel[DriveT_co]:
-        """The newest whole copy. `kind` says which drives were surveyed, and `fix` how to get one."""
+    def raise_problems(self) -> None:
+        """Raise them all as one error. Damage decides its exit code, or else the first problem does."""
+        if self.problems:
+            kinds = [type(problem) for problem in self.problems]
+            causes = "\n".join(problem.cause for problem in self.problems)
+            fixes = "\n".join(dict.fromkeys(problem.fix for problem in self.problems))
+            raise (MismatchError if MismatchError in kinds else kinds[0])(causes, fixes)
+
+    def models(self, only: Model | None = None) -> list[StagedModel[ReaderT_co]]:
+        """The staged models, or the copies of `only`, newest first."""
         models = staged_models(self.volumes)
-        for staged in models:
-            if staged.complete and staged.staging.fingerprint == model.fingerprint:
+        return [staged for staged in models if not only or staged.staging.fingerprint == only.fingerprint]
+
+    def find(self, model: Model, kind: str, fix: str) -> StagedModel[ReaderT_co]:
+        """The newest whole copy. `kind` says which drives were surveyed, and `fix` how to get one."""
+        for staged in self.models(model):
+            if staged.complete:
                 return staged
         causes = [f"No {kind} holds {model.name} ({model.fingerprint[:12]})."]
-        causes += _near_misses(model, models)
+        causes += _near_misses(model, self.models())
         causes += (problem.cause for problem in self.problems)
         fixes = dict.fromkeys(problem.fix for problem in self.problems)
         raise UnavailableError(" ".join(causes), "\n".join([*fixes, fix]))
 
 
-def _near_misses(model: Model, models: Iterable[StagedModel[DriveT_co]]) -> Iterator[str]:
+def _near_misses(model: Model, models: Iterable[StagedModel[ReaderT_co]]) -> Iterator[str]:
     for staged in models:
         staging = staged.staging
         if staging.fingerprint == model.fingerprint:

@@ -13,7 +13,7 @@ _MEAN_SHARE_BYTES = MIB
 _FEWEST_STRIPES = 16
 
 
-class Run(NamedTuple):
+class DriveRange(NamedTuple):
     """Bytes that lie together both in the stream and on one drive."""
 
     drive: int
@@ -42,7 +42,7 @@ class Striping:
         self._starts = starts
         self._ends = list(accumulate(shares_bytes))
 
-    def runs(self, position: int, size_bytes: int) -> Iterator[Run]:
+    def runs(self, position: int, size_bytes: int) -> Iterator[DriveRange]:
         done_bytes = 0
         while done_bytes < size_bytes:
             stripe, within = divmod(position + done_bytes, self._ends[-1])
@@ -50,5 +50,5 @@ class Striping:
             left_in_share = self._ends[drive] - within
             offset = self._starts[drive] + (stripe + 1) * self._shares_bytes[drive] - left_in_share
             run_bytes = min(left_in_share, size_bytes - done_bytes)
-            yield Run(drive, offset, run_bytes, done_bytes)
+            yield DriveRange(drive, offset, run_bytes, done_bytes)
             done_bytes += run_bytes

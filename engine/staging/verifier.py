@@ -1,16 +1,56 @@
 """Reads staged drives back and compares them with their checksums."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
+from ntbench.common.errors import MismatchError, UnavailableError
 from ntbench.common.progress import Progress
+from ntbench.engine.models import Model
+from ntbench.engine.staging.block_device import BlockReader
 from ntbench.engine.staging.catalog import StagedModel
-from ntbench.engine.staging.drive import Drive
 from ntbench.engine.staging.gpt import table_without_backup
+from ntbench.engine.staging.search import Survey, check_fresh
 from ntbench.engine.staging.tensors import CHUNK_BYTES, checksum, for_each_tensor
-from ntbench.engine.staging.volume import Volume
+from ntbench.engine.staging.volume import StagedVolume
+
+_MOST_NAMES = 5
 
 
-def damaged_tensors(staged: StagedModel[Drive], progress: Progress) -> list[str]:
+def verify_models(
+    survey: Survey[BlockReader], model: Model | None, bars: Callable[[], AbstractContextManager[Progress]]
+) -> Iterator[StagedModel[BlockReader]]:
+    """Yield each staged model (or copy of `model`) that is intact. The rest go into `survey.problems`."""
+    for volume in survey.volumes:
+        for spare in damaged_spares(volume):
+            cause = f"On {volume.drive.name}, {spare} is damaged."
+            survey.problems.append(MismatchError(cause, "The next `stage` there mends it."))
+    if not survey.models(model) and not survey.problems:
+        raise UnavailableError(
+            f"No staged {f'copy of {model.name}' if model else 'model'} was found, so nothing was verified.",
+            "See what is staged: sudo ntbench stage --list",
+        )
+    for staged in survey.models(model):
+        with survey.noting_problems():
+            with bars() as progress:
+                _verify(staged, model, progress)
+            yield staged
+
+
+def _verify(staged: StagedModel[BlockReader], model: Model | None, progress: Progress) -> None:
+    subject = f"{staged.staging.title} on {staged.location}"
+    if not staged.complete:
+        raise UnavailableError(f"{subject} cannot be verified.", "Name all of its drives, or none.")
+    if damaged := damaged_tensors(staged, progress):
+        more = f" and {len(damaged) - _MOST_NAMES} more" if len(damaged) > _MOST_NAMES else ""
+        raise MismatchError(
+            f"{subject} is damaged in {', '.join(damaged[:_MOST_NAMES])}{more}.",
+            "Stage the model again: sudo ntbench stage MODEL DEVICE",
+        )
+    if model:
+        check_fresh(model, staged.staging, progress)
+
+
+def damaged_tensors(staged: StagedModel[BlockReader], progress: Progress) -> list[str]:
     """The names of the tensors that are not as they were written. The model must be complete."""
     striping = staged.striping()
     positions = staged.staging.positions()
@@ -30,7 +70,7 @@ def damaged_tensors(staged: StagedModel[Drive], progress: Progress) -> list[str]
     return [tensor.name for tensor, verdict in zip(tensors, verdicts, strict=True) if verdict]
 
 
-def damaged_spares(volume: Volume[Drive]) -> list[str]:
+def damaged_spares(volume: StagedVolume[BlockReader]) -> list[str]:
     """What is damaged, though the drive works without it."""
     spares = {
         "one copy of the manifest": all(volume.copies),

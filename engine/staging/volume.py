@@ -11,9 +11,8 @@ from ntbench.common.sizes import MIB, format_size
 from ntbench.common.staged_drive import MAGIC, PARTITION_START_BYTES
 from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.staging import gpt
-from ntbench.engine.staging.block_device import BlockDevice
-from ntbench.engine.staging.drive import Drive
-from ntbench.engine.staging.manifest import MANIFEST_LIMIT_BYTES, Manifest, Part, read_manifest
+from ntbench.engine.staging.block_device import BlockDevice, BlockReader
+from ntbench.engine.staging.manifest import MANIFEST_LIMIT_BYTES, Manifest, StagedPart, read_manifest
 
 LAYOUT_VERSION = 1
 MANIFEST_OFFSETS = (2 * MIB, 2 * MIB + MANIFEST_LIMIT_BYTES)
@@ -21,13 +20,13 @@ DATA_START = MANIFEST_OFFSETS[-1] + MANIFEST_LIMIT_BYTES
 
 _UINT32 = struct.Struct("<I")
 
-DriveT_co = TypeVar("DriveT_co", bound=Drive, covariant=True)
-_DriveT = TypeVar("_DriveT", bound=Drive)
+ReaderT_co = TypeVar("ReaderT_co", bound=BlockReader, covariant=True)
+_ReaderT = TypeVar("_ReaderT", bound=BlockReader)
 
 
 @dataclass(frozen=True, eq=False)
-class Volume(Generic[DriveT_co]):
-    drive: DriveT_co
+class StagedVolume(Generic[ReaderT_co]):
+    drive: ReaderT_co
     end_bytes: int  # of the partition
     manifest: Manifest
     copies: tuple[Manifest | None, ...]  # None: damaged
@@ -49,20 +48,20 @@ def _label(version: int) -> bytes:
     return (content + _UINT32.pack(zlib.crc32(content))).ljust(PAGE_BYTES, b"\0")
 
 
-def _damaged(drive: Drive, what: str) -> MismatchError:
+def _damaged(drive: BlockReader, what: str) -> MismatchError:
     return MismatchError(
         f"{drive.name} was staged, but {what}.",
         "To start afresh, which loses all that it holds: sudo ntbench stage MODEL DEVICE --erase SERIAL",
     )
 
 
-def _read_copy(drive: Drive, offset: int, end_bytes: int) -> Manifest | None:
+def _read_copy(drive: BlockReader, offset: int, end_bytes: int) -> Manifest | None:
     manifest = read_manifest(drive, offset)
     fits = manifest is not None and all(gap.start <= gap.stop for gap in _gaps(manifest, end_bytes))
     return manifest if fits else None
 
 
-def read_volume(drive: _DriveT) -> Volume[_DriveT] | None:
+def read_volume(drive: _ReaderT) -> StagedVolume[_ReaderT] | None:
     """None if the drive is not a staged one."""
     if drive.size_bytes < DATA_START:
         return None
@@ -73,7 +72,7 @@ def read_volume(drive: _DriveT) -> Volume[_DriveT] | None:
     return None
 
 
-def read_partition(drive: _DriveT, end_bytes: int) -> Volume[_DriveT]:
+def read_partition(drive: _ReaderT, end_bytes: int) -> StagedVolume[_ReaderT]:
     """Reads nothing outside the partition."""
     label = drive.read(PARTITION_START_BYTES, PAGE_BYTES)
     (version,) = _UINT32.unpack_from(label, len(MAGIC))
@@ -87,10 +86,10 @@ def read_partition(drive: _DriveT, end_bytes: int) -> Volume[_DriveT]:
     copies = tuple(_read_copy(drive, offset, end_bytes) for offset in MANIFEST_OFFSETS)
     if not any(copies):
         raise _damaged(drive, "both copies of its manifest are damaged")
-    return Volume(drive, end_bytes, max(filter(None, copies), key=lambda copy: copy.generation), copies)
+    return StagedVolume(drive, end_bytes, max(filter(None, copies), key=lambda copy: copy.generation), copies)
 
 
-def _read_back(device: BlockDevice, manifest: Manifest) -> Volume[BlockDevice]:
+def _read_back(device: BlockDevice, manifest: Manifest) -> StagedVolume[BlockDevice]:
     volume = read_volume(device)
     if volume is None or any(copy != manifest for copy in volume.copies):
         raise MismatchError(
@@ -99,11 +98,11 @@ def _read_back(device: BlockDevice, manifest: Manifest) -> Volume[BlockDevice]:
     return volume
 
 
-def room_when_empty(drive: Drive) -> int:
+def room_when_empty(drive: BlockReader) -> int:
     return max(0, gpt.partition_end_bytes(drive) - DATA_START)
 
 
-def create_volume(device: BlockDevice) -> Volume[BlockDevice]:
+def create_volume(device: BlockDevice) -> StagedVolume[BlockDevice]:
     """Make the drive an empty staged one, whatever it holds."""
     table = gpt.new_table(device)
     manifest = Manifest(generation=0, parts=())
@@ -118,7 +117,7 @@ def create_volume(device: BlockDevice) -> Volume[BlockDevice]:
     return _read_back(device, manifest)
 
 
-def commit(volume: Volume[BlockDevice], parts: Iterable[Part]) -> Volume[BlockDevice]:
+def commit(volume: StagedVolume[BlockDevice], parts: Iterable[StagedPart]) -> StagedVolume[BlockDevice]:
     """Replace the manifest. One whole copy, the old or the new, is on the drive at every moment."""
     device = volume.drive
     manifest = Manifest(generation=volume.manifest.generation + 1, parts=tuple(parts))
@@ -135,7 +134,7 @@ def commit(volume: Volume[BlockDevice], parts: Iterable[Part]) -> Volume[BlockDe
     return _read_back(device, manifest)
 
 
-def mend(volume: Volume[BlockDevice]) -> Volume[BlockDevice]:
+def mend(volume: StagedVolume[BlockDevice]) -> StagedVolume[BlockDevice]:
     """Bring the spare copies up to date, so that no older manifest can point at space that is reused."""
     if table := gpt.table_without_backup(volume.drive):
         volume.drive.write(table.backup_offset, table.backup())

@@ -5,7 +5,7 @@ Only free space is written until the manifest is committed, so a kill at any mom
 
 import time
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
 from ntbench.common.errors import InputError, MismatchError, RefusedError
@@ -15,8 +15,8 @@ from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.model import Model
 from ntbench.engine.staging.block_device import BlockDevice
-from ntbench.engine.staging.catalog import StagedModel
-from ntbench.engine.staging.manifest import Part, StagedTensor, Staging
+from ntbench.engine.staging.catalog import StagedModel, choose_staging, staged_models
+from ntbench.engine.staging.manifest import StagedPart, StagedTensor, Staging
 from ntbench.engine.staging.probe import measure_bandwidths
 from ntbench.engine.staging.striping import Striping, part_bytes, shares_for
 from ntbench.engine.staging.tensors import (
@@ -28,7 +28,7 @@ from ntbench.engine.staging.tensors import (
 )
 from ntbench.engine.staging.verifier import damaged_tensors
 from ntbench.engine.staging.volume import (
-    Volume,
+    StagedVolume,
     commit,
     create_volume,
     mend,
@@ -60,7 +60,7 @@ def stage_model(
         shares_bytes=shares_bytes,
         tensors=_write_tensors(model, tensors, devices, Striping(shares_bytes, starts), progress),
     )
-    parts = tuple(Part(index=index, start=start, staging=staging) for index, start in enumerate(starts))
+    parts = tuple(StagedPart(index=index, start=start, staging=staging) for index, start in enumerate(starts))
     staged = StagedModel(parts, tuple(devices))
     if damaged := damaged_tensors(staged, progress):
         raise MismatchError(
@@ -73,14 +73,23 @@ def stage_model(
     return staged
 
 
-def remove_model(volumes: Sequence[Volume[BlockDevice]], fingerprint: str) -> None:
+def remove_named(devices: Sequence[BlockDevice], wanted: str, confirm: Callable[[str], None]) -> str:
+    """Remove the model that `wanted` names, unless `confirm` raises when given its title. Return that."""
+    volumes = [_staged_volume(device) for device in devices]
+    staging = choose_staging([staged.staging for staged in staged_models(volumes)], wanted)
+    confirm(staging.title)
+    remove_model(volumes, staging.fingerprint)
+    return staging.title
+
+
+def remove_model(volumes: Sequence[StagedVolume[BlockDevice]], fingerprint: str) -> None:
     for volume in volumes:
         kept = [part for part in volume.manifest.parts if part.staging.fingerprint != fingerprint]
         if len(kept) < len(volume.manifest.parts):
             commit(volume, kept)
 
 
-def staged_volume(device: BlockDevice) -> Volume[BlockDevice]:
+def _staged_volume(device: BlockDevice) -> StagedVolume[BlockDevice]:
     volume = read_volume(device)
     if volume is None:
         raise RefusedError(f"{device.name} is not a staged drive.", "Nothing was changed.")
@@ -107,7 +116,7 @@ def check_room(model: Model, devices: Sequence[BlockDevice], fresh: Collection[B
                 f"{device.name} has blocks of {device.block_bytes} bytes.", "Use 512 or 4096-byte blocks."
             )
         room_bytes = (
-            room_when_empty(device) if device in fresh else max(map(len, staged_volume(device).gaps()))
+            room_when_empty(device) if device in fresh else max(map(len, _staged_volume(device).gaps()))
         )
         if not room_bytes:
             raise _no_room(device.name, stream_bytes // len(devices), 0)
@@ -116,13 +125,13 @@ def check_room(model: Model, devices: Sequence[BlockDevice], fresh: Collection[B
         raise _no_room(" and ".join(device.name for device in devices), stream_bytes, sum(rooms_bytes))
 
 
-def _prepare(device: BlockDevice, *, fresh: bool) -> Volume[BlockDevice]:
-    volume = create_volume(device) if fresh else mend(staged_volume(device))
+def _prepare(device: BlockDevice, *, fresh: bool) -> StagedVolume[BlockDevice]:
+    volume = create_volume(device) if fresh else mend(_staged_volume(device))
     device.reread_partitions()
     return volume
 
 
-def _allocate(volume: Volume[BlockDevice], size_bytes: int) -> int:
+def _allocate(volume: StagedVolume[BlockDevice], size_bytes: int) -> int:
     gaps = volume.gaps()
     fitting = [gap for gap in gaps if len(gap) >= size_bytes]
     if not fitting:
@@ -164,7 +173,7 @@ def _write_tensors(
     return tuple(written)
 
 
-def _publish(volumes: Sequence[Volume[BlockDevice]], parts: Sequence[Part]) -> None:
+def _publish(volumes: Sequence[StagedVolume[BlockDevice]], parts: Sequence[StagedPart]) -> None:
     """An earlier copy goes only once the new one is on all of its drives."""
     volumes = [
         commit(volume, (*volume.manifest.parts, part)) for volume, part in zip(volumes, parts, strict=True)

@@ -2,12 +2,15 @@
 
 from ntbench.bench.workers import jobs
 from ntbench.engine import assembly
-from ntbench.engine.sources.nvme import source
-from ntbench.engine.staging.drive import DriveDescription
+from ntbench.engine.sources import inventory
 
 _open_source = assembly.open_source
+_describe_drives = inventory.describe_drives
+_DRIVE = inventory.DriveDescription("Test drive", "ffff:ff:00.0", True)
 
-source.describe_nvme = lambda model, progress: (DriveDescription("Test drive", "ffff:ff:00.0", True),)
+inventory.describe_drives = lambda model, name, progress: (
+    (_DRIVE,) if name == "nvme" else _describe_drives(model, name, progress)
+)
 assembly.open_source = jobs.open_source = lambda name, *rest: _open_source(
     "direct" if name == "nvme" else name, *rest
 )

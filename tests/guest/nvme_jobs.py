@@ -10,8 +10,9 @@ from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.models.loader import open_model
+from ntbench.engine.sources.inventory import describe_drives
 from ntbench.engine.sources.nvme.source import open_nvme
-from ntbench.engine.sources.staged import describe_staged, open_staged
+from ntbench.engine.sources.staged import open_staged
 from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.volume import DATA_START, MANIFEST_OFFSETS
 from tests.engine.staging.images import check_reads, some_extents
@@ -32,7 +33,7 @@ def read_every_tensor(path, source_name):
 
 
 def staged_drives(path):
-    return describe_staged(open_model(Path(path)))
+    return describe_drives(open_model(Path(path)), "staged")
 
 
 def open_with_a_ring_of(size_bytes, path):
@@ -49,7 +50,7 @@ def compare_without_report(*arguments):
     from ntbench.bench import comparison
 
     workers = comparison.Workers
-    comparison.Workers = lambda preload, timeout_s: workers([*preload, open_nvme.__module__], timeout_s)
+    comparison.Workers = lambda preload, timeout_s: workers([*preload, describe_drives.__module__], timeout_s)
     sys.modules["ntbench.reports.page"] = SimpleNamespace(write_report=lambda *_: None)
     agent.ntbench("compare", *map(str, arguments))
 

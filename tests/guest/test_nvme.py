@@ -45,8 +45,8 @@ LAYOUTS = {
 PROFILE = "repeats: 1\ntokens: 4\nprompt_tokens: 2\nplacement: drive\nsource: [mmap, direct, nvme]\n"
 PRELOAD = (
     "tests.guest.nvme_jobs",
-    "ntbench.cli.stage_changes",
-    "ntbench.cli.stage_inspection",
+    "ntbench.cli.stage.write",
+    "ntbench.cli.stage.read",
     "ntbench.hostprep.bind.binding",
     "ntbench.engine.assembly",
     "ntbench.engine.tokenizer.tokenizer",

@@ -11,7 +11,7 @@ from ntbench.engine.sources.nvme.pci import set_bus_master
 from ntbench.engine.sources.nvme.prp import LONGEST_TRANSFER_BYTES
 from ntbench.engine.sources.nvme.queues import QueuePair
 from ntbench.engine.sources.nvme.spec import AdminOpcode, Register
-from ntbench.engine.sources.nvme.vfio import Container, Device
+from ntbench.engine.sources.nvme.vfio import Container, VfioDevice
 
 _ADMIN_ENTRIES = 32
 _IO_ENTRIES = 1024
@@ -28,7 +28,7 @@ class Controller:
     identity: spec.IdentifyController
     io_queue: QueuePair
 
-    def __init__(self, container: Container, device: Device) -> None:
+    def __init__(self, container: Container, device: VfioDevice) -> None:
         self.address = device.address
         self._container = container
         self._device = device

@@ -11,7 +11,7 @@ from ntbench.common.sizes import KIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.prp import DmaTarget
-from ntbench.engine.sources.nvme.reads import ReadQueue, Segment, Transfer
+from ntbench.engine.sources.nvme.reads import BlockRange, ReadQueue, Transfer
 from ntbench.engine.sources.nvme.spec import IdentifyNamespace
 from ntbench.engine.sources.nvme.vfio import Container
 from ntbench.engine.staging.search import Survey
@@ -29,7 +29,7 @@ class _Bounce:
         self._target = DmaTarget(container, self._buffer)
         self._in_use = threading.Lock()
 
-    def read(self, namespace: "Namespace", offset: int, size_bytes: int) -> memoryview:
+    def read(self, namespace: "NamespaceReader", offset: int, size_bytes: int) -> memoryview:
         content = bytearray()
         for start in range(offset, offset + size_bytes, _BOUNCE_BYTES):
             step_bytes = min(_BOUNCE_BYTES, offset + size_bytes - start)
@@ -42,8 +42,8 @@ class _Bounce:
         return memoryview(content)
 
 
-class Namespace:
-    """A `Drive` that our own driver reads."""
+class NamespaceReader:
+    """A `BlockReader` that our own driver reads."""
 
     def __init__(
         self,
@@ -72,7 +72,9 @@ class Namespace:
     def add(
         self, transfer: Transfer, offset: int, size_bytes: int, target: DmaTarget, target_offset: int
     ) -> None:
-        self.reads.add(Segment(transfer, self._nsid, self._lbads, offset, size_bytes, target, target_offset))
+        self.reads.add(
+            BlockRange(transfer, self._nsid, self._lbads, offset, size_bytes, target, target_offset)
+        )
 
     def read(self, offset: int, size_bytes: int) -> memoryview:
         return self._bounce.read(self, offset, size_bytes)
@@ -84,7 +86,7 @@ class BoundDrives:
     container: Container
 
     def __init__(self, addresses: Sequence[str]) -> None:
-        self.survey: Survey[Namespace] = Survey()
+        self.survey: Survey[NamespaceReader] = Survey()
         self._controllers: dict[str, Controller] = {}
         self._attached: list[str] = []
         with ExitStack() as self._stack:
@@ -127,5 +129,5 @@ class BoundDrives:
         reads, bounce = ReadQueue(controller), _Bounce(self.container)
         for nsid, identity in controller.namespaces().items():
             with self.survey.noting_problems():
-                if volume := read_volume(Namespace(controller, reads, bounce, nsid, identity)):
+                if volume := read_volume(NamespaceReader(controller, reads, bounce, nsid, identity)):
                     self.survey.volumes.append(volume)

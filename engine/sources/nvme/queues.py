@@ -2,13 +2,13 @@
 
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.nvme.spec import COMPLETION_ENTRY_BYTES, CQE_PHASE, SUBMISSION_ENTRY, Register
-from ntbench.engine.sources.nvme.vfio import Container, Device
+from ntbench.engine.sources.nvme.vfio import Container, VfioDevice
 
 
 class QueuePair:
     """The caller keeps fewer than `entries` commands in flight, so that neither queue can overflow."""
 
-    def __init__(self, container: Container, device: Device, qid: int, entries: int, dstrd: int) -> None:
+    def __init__(self, container: Container, device: VfioDevice, qid: int, entries: int, dstrd: int) -> None:
         self.entries = entries
         submissions = HostBuffer(entries * SUBMISSION_ENTRY.size)
         submissions.touch()  # or the kernel may pin its shared page of zeros for a read-only mapping

@@ -27,7 +27,7 @@ class Transfer:
         """Called by the polling thread when the last byte is there."""
 
 
-class Segment(NamedTuple):
+class BlockRange(NamedTuple):
     """Whole blocks of one namespace, and the page of a buffer at which they are to land."""
 
     transfer: Transfer
@@ -47,7 +47,7 @@ class ReadQueue:
         self._controller = controller
         self._queue = controller.io_queue
         self._limit_bytes = controller.transfer_limit_bytes
-        self._backlog: deque[Segment] = deque()
+        self._backlog: deque[BlockRange] = deque()
         self._sent_bytes = 0  # of the first segment in the backlog
         self._free_cids = list(range(self._queue.entries - 1))
         self._in_flight: dict[int, tuple[Transfer, int, int]] = {}  # by CID, with its offset and size
@@ -55,7 +55,7 @@ class ReadQueue:
         self._answered_s = self._checked_s = time.monotonic()
         self._error: NtbenchError | None = None
 
-    def add(self, segment: Segment) -> None:
+    def add(self, segment: BlockRange) -> None:
         self._backlog.append(segment)
 
     def poll(self) -> float:

@@ -13,13 +13,12 @@ from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
 from ntbench.engine.sources.base import Read, Source
 from ntbench.engine.sources.completion import Completion
-from ntbench.engine.sources.nvme.drives import BoundDrives, Namespace
+from ntbench.engine.sources.nvme.drives import BoundDrives, NamespaceReader
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import Transfer
 from ntbench.engine.staging.catalog import Locator, StagedModel
-from ntbench.engine.staging.drive import DriveDescription, describe
 from ntbench.engine.staging.search import check_fresh
-from ntbench.engine.staging.striping import Run
+from ntbench.engine.staging.striping import DriveRange
 
 _HOW_TO_ENABLE = (
     "With a spare NVMe drive (`ntbench doctor` lists them): "
@@ -27,9 +26,9 @@ _HOW_TO_ENABLE = (
 )
 
 
-class _Read(Transfer):
+class _NvmeRead(Transfer):
     def __init__(
-        self, runs: Sequence[Run], buffer_offset: int, lead_bytes: int, pending: set["_Read"]
+        self, runs: Sequence[DriveRange], buffer_offset: int, lead_bytes: int, pending: set["_NvmeRead"]
     ) -> None:
         super().__init__(sum(run.size_bytes for run in runs))
         self.runs = runs
@@ -49,21 +48,21 @@ class NvmeSource(Source):
     thread holds the buffer until the drives' DMA has stopped, whatever becomes of the caller.
     """
 
-    def __init__(self, bound: BoundDrives, staged: StagedModel[Namespace], buffer: HostBuffer) -> None:
+    def __init__(self, bound: BoundDrives, staged: StagedModel[NamespaceReader], buffer: HostBuffer) -> None:
         self._bound = bound
         self._namespaces = staged.drives
         self._queues = list(dict.fromkeys(namespace.reads for namespace in staged.drives))
         self._locator = Locator(staged.staging, staged.striping())
         self._target = DmaTarget(bound.container, buffer)
-        self._inbox: SimpleQueue[_Read | None] = SimpleQueue()
-        self._pending: set[_Read] = set()
+        self._inbox: SimpleQueue[_NvmeRead | None] = SimpleQueue()
+        self._pending: set[_NvmeRead] = set()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="nvme", daemon=True)
         self._thread.start()
 
     def start(self, extent: Extent, buffer_offset: int) -> Read:
         runs, lead_bytes = self._locator.locate(extent)
-        read = _Read(runs, buffer_offset, lead_bytes, self._pending)
+        read = _NvmeRead(runs, buffer_offset, lead_bytes, self._pending)
         room_bytes = self._target.size_bytes - buffer_offset
         if self._closed or buffer_offset < 0 or buffer_offset % PAGE_BYTES or read.missing_bytes > room_bytes:
             raise ValueError(f"cannot read {extent} to offset {buffer_offset}")
@@ -112,23 +111,19 @@ class NvmeSource(Source):
                 return
 
 
-def _find(model: Model, bound: BoundDrives, progress: Progress) -> StagedModel[Namespace]:
+def find_bound(
+    model: Model, stack: ExitStack, progress: Progress
+) -> tuple[BoundDrives, StagedModel[NamespaceReader]]:
+    """Open the bound drives that hold the model. No other process can use them until `stack` closes."""
+    bound = stack.enter_context(closing(BoundDrives(marked_addresses())))
     staged = bound.survey.find(model, "bound drive", _HOW_TO_ENABLE)
     bound.keep_only({namespace.name for namespace in staged.drives})
     check_fresh(model, staged.staging, progress)
-    return staged
+    return bound, staged
 
 
 def open_nvme(model: Model, buffer: HostBuffer, progress: Progress = silent) -> Source:
     with ExitStack() as stack:
-        bound = stack.enter_context(closing(BoundDrives(marked_addresses())))
-        source = NvmeSource(bound, _find(model, bound, progress), buffer)
+        source = NvmeSource(*find_bound(model, stack, progress), buffer)
         stack.pop_all()
     return source
-
-
-def describe_nvme(model: Model, progress: Progress = silent) -> tuple[DriveDescription, ...]:
-    """The drives that `open_nvme` would read, or its error. No run may have them meanwhile."""
-    with closing(BoundDrives(marked_addresses())) as bound:
-        namespaces = _find(model, bound, progress).drives
-    return tuple(describe(namespace.model_name, namespace.name) for namespace in namespaces)

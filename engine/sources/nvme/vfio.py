@@ -68,7 +68,7 @@ def _explaining(subject: str) -> Iterator[None]:
         raise UnavailableError(f"VFIO cannot open {subject}: {error.strerror}.", fix) from error
 
 
-class Device:
+class VfioDevice:
     """A PCI function. The kernel resets it when it is opened, and again when it is closed."""
 
     def __init__(self, address: str, group: int, stack: ExitStack) -> None:
@@ -145,9 +145,9 @@ class Container:
         """Close a device and its group."""
         self._groups.pop(address)[1].close()
 
-    def open_device(self, address: str) -> Device:
+    def open_device(self, address: str) -> VfioDevice:
         with _explaining(f"the drive {address}"):
-            return Device(address, *self._groups[address])
+            return VfioDevice(address, *self._groups[address])
 
     def map(self, buffer: HostBuffer, *, writable: bool = True) -> int:
         """Pin the buffer, and return the address at which the devices see it."""

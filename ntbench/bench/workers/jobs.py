@@ -23,7 +23,7 @@ from ntbench.engine.sources.files import ModelFiles
 if TYPE_CHECKING:
     from ntbench.engine.evaluation.quality import Quality
     from ntbench.engine.layer_skip.skip import Skip
-    from ntbench.engine.staging.drive import DriveDescription
+    from ntbench.engine.sources.inventory import DriveDescription
 
 T = TypeVar("T")
 
@@ -36,13 +36,9 @@ def ceilings(file: ModelFile, settings: Settings, progress: Progress) -> Bandwid
 
 
 def staged_drives(file: ModelFile, name: SourceName, progress: Progress) -> tuple["DriveDescription", ...]:
-    if name == "nvme":
-        from ntbench.engine.sources.nvme.source import describe_nvme
+    from ntbench.engine.sources.inventory import describe_drives
 
-        return describe_nvme(file.open(), progress)
-    from ntbench.engine.sources.staged import describe_staged
-
-    return describe_staged(file.open(), progress)
+    return describe_drives(file.open(), name, progress)
 
 
 def read_trial(file: ModelFile, name: SourceName, progress: Progress) -> tuple[list[float], float]:

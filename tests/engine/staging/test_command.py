@@ -2,8 +2,10 @@
 
 import pytest
 
-from ntbench.cli import stage, stage_changes
+from ntbench.cli import stage
+from ntbench.cli.stage import write
 from ntbench.common.errors import InputError, RefusedError
+from ntbench.engine.staging.catalog import choose_staging
 from ntbench.engine.staging.writer import stage_model
 from ntbench.hostprep.drives.inventory import Drive
 
@@ -34,10 +36,8 @@ def test_a_wrong_form_is_explained(arguments, options, message):
 )
 def test_a_doubt_about_which_drive_is_meant_stops_it(model, monkeypatch, devices, erase, message):
     serials = {"a": "TWIN", "b": "TWIN", "nameless": ""}
-    monkeypatch.setattr(
-        stage_changes, "find_drive", lambda _, name: Drive(name, "nvme", serial=serials[name])
-    )
-    monkeypatch.delattr(stage_changes, "claim")
+    monkeypatch.setattr(write, "find_drive", lambda _, name: Drive(name, "nvme", serial=serials[name]))
+    monkeypatch.delattr(write, "claim")
     with pytest.raises((InputError, RefusedError), match=message):
         stage.command([str(model.paths[0]), *devices], erase=erase, yes=True)
 
@@ -49,7 +49,7 @@ def test_a_model_to_remove_is_named_by_file_name_or_fingerprint(images, model, o
         stage_model(other_model, [device], []).staging,
     ]
     for wanted in str(model.paths[0]), "tiny q8_0", model.fingerprint[:6].upper():
-        assert stage_changes.choose(stagings, wanted).fingerprint == model.fingerprint
+        assert choose_staging(stagings, wanted).fingerprint == model.fingerprint
     for wanted, message in ("Tiny", "several"), (model.fingerprint[:2], "none"), ("", "none"):
         with pytest.raises(InputError, match=f"names {message} of the models"):
-            stage_changes.choose(stagings, wanted)
+            choose_staging(stagings, wanted)

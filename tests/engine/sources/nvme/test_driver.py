@@ -10,10 +10,11 @@ from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.loader import open_model
+from ntbench.engine.sources.inventory import describe_drives
 from ntbench.engine.sources.nvme import drives, source
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.drives import BoundDrives
-from ntbench.engine.sources.nvme.source import describe_nvme, open_nvme
+from ntbench.engine.sources.nvme.source import open_nvme
 from ntbench.engine.staging import writer
 from ntbench.engine.staging.catalog import staged_models
 from ntbench.engine.staging.verifier import damaged_tensors
@@ -221,7 +222,7 @@ def test_a_second_run_is_refused_and_does_not_disturb_the_first(bind, model):
 
 def test_a_description_has_no_serial_number_and_no_control_character(bind, model):
     [drive] = bind({})
-    [description] = describe_nvme(model)
+    [description] = describe_drives(model, "nvme")
     assert (description.model_name, description.pci_address) == ("Simulated  drive", drive.address)
 
 

@@ -50,19 +50,19 @@ def command(
     if len(chosen := [name for name, value in modes.items() if value]) > 1:
         raise InputError(f"{' and '.join(chosen)} do not go together.", _FORMS)
     if list_ or verify:
-        from ntbench.cli.stage_inspection import inspect
+        from ntbench.cli.stage.read import list_or_verify
 
         model = Path(given.pop(0)) if given and _names_a_model(given[0]) else None
-        inspect(model, given, verify=verify)
+        list_or_verify(model, given, verify=verify)
         return
     if len(given) < 2:
         raise InputError("Name a model and a drive.", _FORMS)
-    from ntbench.cli import stage_changes
+    from ntbench.cli.stage import write
 
     if remove:
-        stage_changes.remove(given[0], given[1:], yes=yes)
+        write.remove(given[0], given[1:], yes=yes)
     else:
-        stage_changes.stage(Path(given[0]), given[1:], erase or [], yes=yes)
+        write.stage(Path(given[0]), given[1:], erase or [], yes=yes)
 
 
 def _names_a_model(argument: str) -> bool:

@@ -1,8 +1,9 @@
-"""The forms of `ntbench stage` that write to a drive. They join the host's guards to the engine's writer."""
+"""The forms of `ntbench stage` that write to a drive, once the host's guards have passed."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from pathlib import Path
 
 import typer
@@ -11,17 +12,12 @@ from ntbench.cli import terminal
 from ntbench.cli.confirm import confirm_drive
 from ntbench.common.errors import InputError, RefusedError
 from ntbench.common.sizes import format_size
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.staging.block_device import BlockDevice, direct_io
-from ntbench.engine.staging.catalog import StagedModel, staged_models
-from ntbench.engine.staging.manifest import Staging
-from ntbench.engine.staging.volume import read_volume
-from ntbench.engine.staging.writer import check_room, remove_model, stage_model, staged_volume
+from ntbench.engine import staging
+from ntbench.engine.models import open_model
+from ntbench.engine.staging import BlockDevice, StagedModel
 from ntbench.hostprep.drives.claim import Claim, claim
 from ntbench.hostprep.drives.inventory import Drive, NamespaceDevice, find_drive
 from ntbench.hostprep.host.view import LiveHost
-
-_SHORTEST_FINGERPRINT = 6
 
 Target = tuple[Claim, NamespaceDevice]
 
@@ -72,7 +68,7 @@ def _claim_all(devices: Sequence[str], action: str, erase: Sequence[str] = ()) -
 def _devices(targets: Sequence[Target]) -> Iterator[list[BlockDevice]]:
     with ExitStack() as stack:
         yield [
-            stack.enter_context(direct_io(namespace.path, held.descriptors[namespace.name]))
+            stack.enter_context(staging.direct_io(namespace.path, held.descriptors[namespace.name]))
             for held, namespace in targets
         ]
 
@@ -84,12 +80,12 @@ def _confirm(targets: Sequence[Target], consequences: Sequence[str], yes: bool) 
         held.recheck()
 
 
-def _consequence(held: Claim, device: BlockDevice, *, erased: bool, fresh: bool) -> str:
+def _consequence(held: Claim, path: str, *, erased: bool, fresh: bool) -> str:
     if erased:
-        return "\n  ".join([f"ALL THAT {device.name} HOLDS WILL BE DESTROYED.", *held.foreign_data])
+        return "\n  ".join([f"ALL THAT {path} HOLDS WILL BE DESTROYED.", *held.foreign_data])
     if fresh:
-        return f"No data was found on {device.name}, but it was only sampled. All of it is taken for models."
-    return f"The other models on {device.name} are kept."
+        return f"No data was found on {path}, but it was only sampled. All of it is taken for models."
+    return f"The other models on {path} are kept."
 
 
 def stage(model_path: Path, device_names: Sequence[str], erase: Sequence[str], *, yes: bool) -> None:
@@ -98,59 +94,34 @@ def stage(model_path: Path, device_names: Sequence[str], erase: Sequence[str], *
         erased = {namespace.path for held, namespace in targets if held.drive.serial in erase}
         with _devices(targets) as devices:
             # The guards have passed, so a drive that is neither erased nor staged is a blank one.
-            fresh = {device.name for device in devices if device.name in erased or not read_volume(device)}
-            check_room(model, devices, [device for device in devices if device.name in fresh])
+            fresh = [device.name in erased or not staging.read_volume(device) for device in devices]
+            staging.check_room(model, devices, list(compress(devices, fresh)))
         consequences = [
-            _consequence(held, device, erased=device.name in erased, fresh=device.name in fresh)
-            for (held, _), device in zip(targets, devices, strict=True)
+            _consequence(held, namespace.path, erased=namespace.path in erased, fresh=is_fresh)
+            for (held, namespace), is_fresh in zip(targets, fresh, strict=True)
         ]
         _confirm(targets, consequences, yes)
         for held, _ in targets:
             held.erase_signatures()
         with _devices(targets) as devices, terminal.progress_bars() as progress:
-            staged = stage_model(
-                model, devices, [device for device in devices if device.name in fresh], progress
-            )
+            staged = staging.stage_model(model, devices, list(compress(devices, fresh)), progress)
     _report(staged, [held.drive.address for held, _ in targets])
 
 
 def _report(staged: StagedModel[BlockDevice], addresses: Sequence[str]) -> None:
-    staging = staged.staging
-    typer.echo(f"Staged {staging.title}, and read all {format_size(staging.stream_bytes)} back.")
+    title, shares_bytes = staged.staging.title, staged.staging.shares_bytes
+    typer.echo(f"Staged {title}, and read all {format_size(staged.staging.stream_bytes)} back.")
     if len(staged.drives) > 1:
-        for device, share_bytes in zip(staged.drives, staging.shares_bytes, strict=True):
-            typer.echo(
-                f"  {device.name} has {share_bytes / sum(staging.shares_bytes):.0%}, by its measured rate"
-            )
+        for device, share_bytes in zip(staged.drives, shares_bytes, strict=True):
+            typer.echo(f"  {device.name} has {share_bytes / sum(shares_bytes):.0%}, by its measured rate")
     binds = " && ".join(f"sudo ntbench bind {address}" for address in addresses)
     typer.echo(f"--source staged reads it now. For --source nvme: {binds}")
 
 
-def choose(stagings: Sequence[Staging], wanted: str) -> Staging:
-    if os.path.exists(wanted):  # noqa: PTH110
-        fingerprint = open_model(Path(wanted)).fingerprint
-        matches = [staging for staging in stagings if staging.fingerprint == fingerprint]
-    else:
-        text = wanted.strip().casefold()
-        matches = [
-            staging
-            for staging in stagings
-            if text in (staging.name.casefold(), f"{staging.name} {staging.quantization}".casefold())
-            or (len(text) >= _SHORTEST_FINGERPRINT and staging.fingerprint.startswith(text))
-        ]
-    if len({staging.fingerprint for staging in matches}) == 1:
-        return matches[0]
-    titles = "".join(f"\n  {staging.title}" for staging in matches or stagings)
-    raise InputError(
-        f"{wanted!r} names {'several' if matches else 'none'} of the models there. Nothing was changed.",
-        f"Name one by its fingerprint:{titles}" if titles else "Nothing is staged there.",
-    )
-
-
 def remove(wanted: str, device_names: Sequence[str], *, yes: bool) -> None:
+    def confirm(title: str) -> None:
+        _confirm(targets, [f"{title} will be taken off this drive."] * len(targets), yes)
+
     with _claim_all(device_names, "removing from") as targets, _devices(targets) as devices:
-        volumes = [staged_volume(device) for device in devices]
-        staging = choose([staged.staging for staged in staged_models(volumes)], wanted)
-        _confirm(targets, [f"{staging.title} will be taken off this drive."] * len(targets), yes)
-        remove_model(volumes, staging.fingerprint)
-    typer.echo(f"Removed {staging.title}.")
+        title = staging.remove_named(devices, wanted, confirm)
+    typer.echo(f"Removed {title}.")
