@@ -54,6 +54,7 @@ def load_profile(name_or_file: str) -> Profile:
                 f"{document.quoted(name_or_file)} is neither a built-in profile nor a file.",
                 document.suggestion(name, BUILTIN_NAMES, "built-in profiles"),
             )
+    # Text, not bytes: the result stores it, and PyYAML reads neither UTF-32 nor UTF-16 with no mark.
     return parse_profile(read_text(path, "profile", schema.MAX_FILE_BYTES), path)
 
 

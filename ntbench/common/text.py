@@ -1,35 +1,14 @@
-"""Text from outside: files as people's editors save them, and names that are about to be shown."""
+"""Bounded reads of users' files, and text that is safe to print."""
 
-import codecs
+import json
 from pathlib import Path
 
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import format_size
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
-
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    even_zeros, odd_zeros = content[0::2].count(0), content[1::2].count(0)
-    if max(even_zeros, odd_zeros) > len(content) / 4:
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return "utf-8"
-
-
-def read_text(path: Path, what: str, limit_bytes: int) -> str:
-    """Return the file's text with no byte order mark and with plain newlines.
-
-    `what` names the file's role in messages, such as "profile".
-    """
+def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
+    """`what` names the file's role in messages, such as "profile"."""
     try:
         with path.open("rb") as file:
             content = file.read(limit_bytes + 1)
@@ -40,21 +19,32 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
             f"The {what} {path} is over the limit of {format_size(limit_bytes)}.",
             "Check that it is the right file, or shorten it.",
         )
-    encoding = _encoding_of(content)
+    return content
+
+
+def read_text(path: Path, what: str, limit_bytes: int) -> str:
+    """A UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with plain newlines.
+
+    It is decoded as `json.loads` would. Statistical detectors misread short UTF-8 and legacy code pages.
+    """
+    content = read_bytes(path, what, limit_bytes)
+    encoding: str = json.detect_encoding(content)
+    if encoding == "utf-8" and b"\0" in content:  # UTF-16 with no mark that begins with “ or 日, or binary
+        from charset_normalizer import from_bytes
+
+        match = from_bytes(content, cp_isolation=["utf_16_le", "utf_16_be"], threshold=0.05).best()
+        encoding = match.encoding if match else encoding
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"Line {line} of the {what} {path} is not {encoding.upper()} text.", "Save the file as UTF-8."
-        ) from error
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        cause = f"Line {line} of the {what} {path} is not {error.encoding.upper()} text."
+        raise InputError(cause, "Save the file as UTF-8.") from error
     if "\0" in text:
-        raise InputError(
-            f"The {what} {path} holds binary data, not text.", "Check that it is the right file."
-        )
+        raise InputError(f"The {what} {path} is binary data, not text.", "Check that it is the right file.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(text: str, stand_in: str = "?", keep: str = "\n") -> str:
-    """Text that cannot steer a terminal: other unprintable characters than `keep` become `stand_in`."""
+    """Replace the unprintable characters, except those in `keep`, so that none can control a terminal."""
     return "".join(letter if letter.isprintable() or letter in keep else stand_in for letter in text)

@@ -52,12 +52,13 @@ def test_lists_multiply_without_a_cells_key():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_reads_a_file_as_windows_saves_it(tmp_path, encoding):
     clean, saved = tmp_path / "clean.yaml", tmp_path / "saved é.yaml"
     clean.write_text(SAMPLE.read_text())
     saved.write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
     assert meaning(load_profile(str(saved))) == meaning(load_profile(str(clean)))
+    assert load_profile(str(saved)).text == SAMPLE.read_text()
 
 
 @pytest.mark.parametrize(
