@@ -20,43 +20,32 @@ MAX_VALUES = 1_000_000
 MAX_KEYS = 256
 
 _RESTORE = "Use the result.json that `ntbench compare` wrote, or run it again."
-_SHED = "To stay within the size limit, the last cells have no timeline, telemetry or per-token times."
+_DROPPED = "To stay within the size limit, the last cells have no timeline, telemetry or per-token times."
 
 
 def save_result(result: Result, path: Path) -> None:
-    """A result too large to be read again first sheds the traces of its last cells, and says so."""
+    """If `load_result` would find it too large, drop the traces of the last cells and add a note."""
     document = result.model_dump(mode="json")
-    text = _layout(document, "")
+    text = _dumps(document)
     traced = len(document["cells"])
     while traced and (len(text) >= MAX_BYTES or _count_values(text) > MAX_VALUES):
         traced = traced * 3 // 4
         for cell in document["cells"][traced:]:
             cell.update(timeline=[], telemetry=None, token_s=[])
-        document["notes"] = [*(note for note in result.notes if note != _SHED), _SHED]
-        text = _layout(document, "")
+        document["notes"] = [*(note for note in result.notes if note != _DROPPED), _DROPPED]
+        text = _dumps(document)
     write_atomically(path, text + "\n")
 
 
 def _count_values(text: str) -> int:
-    """Never too few, and known before any memory is spent on them."""
+    """An upper bound, taken before parsing spends any memory."""
     return sum(map(text.count, ",[{"))
 
 
-def _layout(value: object, indent: str) -> str:
-    """Indented JSON that keeps each series of numbers, and each small record of a list, on one line."""
-    inner = indent + "  "
-    if isinstance(value, dict) and value:
-        lines = [f"{inner}{_one_line(key)}: {_layout(item, inner)}" for key, item in value.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        nested = any(isinstance(item, dict | list) for item in value[0].values())
-        lines = [inner + (_layout(item, inner) if nested else _one_line(item)) for item in value]
-        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-    return _one_line(value)
-
-
-def _one_line(value: object) -> str:
-    return json.dumps(value, allow_nan=False)
+def _dumps(document: object) -> str:
+    """Indented for people, unless the indentation would take it over the size limit."""
+    text = json.dumps(document, allow_nan=False, indent=2)
+    return text if len(text) < MAX_BYTES else json.dumps(document, separators=(",", ":"))
 
 
 def result_file(path: Path) -> Path:
@@ -66,7 +55,7 @@ def result_file(path: Path) -> Path:
 
 def load_result(path: Path) -> Result:
     path = result_file(path)
-    text = read_text(path, "result", MAX_BYTES)
+    text = read_text(path, "result", MAX_BYTES)  # not bytes, since pydantic parses only UTF-8
     _check_version(_parse(text, path), path)
     try:
         return Result.model_validate_json(text, strict=True)
@@ -79,32 +68,32 @@ def load_result(path: Path) -> Result:
 
 
 def _parse(text: str, path: Path) -> object:
+    def refusal(problem: str) -> InputError:
+        return InputError(f"The result {path} {problem}.", _RESTORE)
+
     def checked_record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(pairs) > MAX_KEYS:
-            raise InputError(
-                f"The result {path} is over the limit of {MAX_KEYS} keys in one place.", _RESTORE
-            )
+            raise refusal(f"is over the limit of {MAX_KEYS} keys in one place")
         record: dict[str, Any] = {}
         for key, value in pairs:
             if key in record:
-                raise InputError(f"The result {path} has the key {key[:80]!r} twice in one place.", _RESTORE)
+                raise refusal(f"has the key {key[:80]!r} twice in one place")
             record[key] = value
         return record
 
     if not text.strip():
-        raise InputError(f"The result {path} is empty.", _RESTORE)
+        raise refusal("is empty")
     if re.match(r"\s*<", text):
         raise InputError(f"{path} is a page, not a result.", f"Name the {RESULT_NAME} beside it.")
     if _count_values(text) > MAX_VALUES:
-        raise InputError(f"The result {path} is over the limit of {MAX_VALUES:,} values.", _RESTORE)
+        raise refusal(f"is over the limit of {MAX_VALUES:,} values")
     try:
         return json.loads(text, object_pairs_hook=checked_record)
     except json.JSONDecodeError as error:
         cause = f"Line {error.lineno} of the result {path} is not JSON: {error.msg.removesuffix(' at')}."
         raise InputError(cause, _RESTORE) from error
     except (RecursionError, ValueError) as error:
-        cause = f"The result {path} nests too deeply, or holds a number that is too long."
-        raise InputError(cause, _RESTORE) from error
+        raise refusal("nests too deeply, or holds a number that is too long") from error
 
 
 def _check_version(document: object, path: Path) -> None:

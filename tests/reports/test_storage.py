@@ -71,6 +71,7 @@ def test_a_name_that_is_not_utf8_can_be_saved(saved):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
+        lambda text: text.replace("\n", "\r").encode("utf-32"),
         lambda text: json.dumps(json.loads(text), sort_keys=True, indent="\t", ensure_ascii=False).encode(),
         lambda text: json.dumps(
             json.loads(text, parse_float=lambda x: int(float(x)) if x.endswith(".0") else float(x))
@@ -82,6 +83,7 @@ def test_a_name_that_is_not_utf8_can_be_saved(saved):
         "crlf",
         "utf-16",
         "utf-16 with no mark",
+        "utf-32 with cr",
         "sorted and indented",
         "1.0 written as 1",
         "1 written as 1.0",
@@ -146,6 +148,13 @@ def test_a_result_too_large_to_read_again_sheds_traces_and_keeps_its_samples(thr
     assert read.cells[0].timeline
     assert not read.cells[10].timeline
     assert "size limit" in read.notes[-1]
+
+
+def test_indentation_gives_way_before_any_data_does(three_tiers, saved, monkeypatch):
+    indented = (saved(three_tiers, "roomy") / "result.json").read_text()
+    assert indented.startswith('{\n  "format_version": 1,\n')
+    monkeypatch.setattr(storage, "MAX_BYTES", len(indented) * 6 // 10)
+    assert load_result(saved(three_tiers)) == three_tiers
 
 
 def places_in(value, place=()):
