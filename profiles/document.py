@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -11,14 +12,13 @@ from ntbench.profiles.schema import MAX_ALIASES, MAX_DEPTH
 _SPACES = str.maketrans("\u00a0\u2007\u202f", "   ")
 
 
+@dataclass(eq=False)
 class LineError(Exception):
     """A fault at one line. The loader adds the file's name."""
 
-    def __init__(self, line: int, cause: str, fix: str = "") -> None:
-        super().__init__(line, cause, fix)
-        self.line = line
-        self.cause = cause
-        self.fix = fix
+    line: int
+    cause: str
+    fix: str
 
 
 def line_of(node: Node) -> int:

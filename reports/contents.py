@@ -7,6 +7,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.sizes import format_size
 from ntbench.reports.analysis.cells import model_title
 from ntbench.reports.analysis.comparability import LabelledResult
+from ntbench.reports.analysis.study import studies
 from ntbench.reports.document import Chapter, Section, joined
 from ntbench.reports.result import Result
 from ntbench.reports.sections import activity, limits, opening, quality, speed, steps, system, trials
@@ -77,8 +78,7 @@ def _drives(result: Result) -> str:
 
 
 def _models(result: Result) -> str:
-    subject = ReportData(result)
-    models = [study.baseline.model for study in subject.studies] or [cell.model for cell in result.cells]
+    models = [study.baseline.model for study in studies(result)] or [cell.model for cell in result.cells]
     return listed(map(model_title, models), limit=2)
 
 
@@ -93,9 +93,9 @@ def parts(runs: Sequence[LabelledResult]) -> list[Chapter]:
 def _part(run: LabelledResult) -> Chapter:
     result, subject = run.result, ReportData(run.result)
     sections = [
-        Section(title, blocks, subject.labels() if title != "Method" else ())
+        Section(title, elements, subject.labels() if title != "Method" else ())
         for title, write in _SECTIONS.items()
-        if (blocks := list(write(subject)))
+        if (elements := list(write(subject)))
     ]
     kicker = joined("ntbench", f"{short(result.profile.name)} profile", short(result.started[:10]))
     work = f"{_models(result) or 'No model'} on {_processor(result)}"

@@ -32,12 +32,15 @@ class TableCell:
     labels: Sequence[str] = ()
 
 
+TableRow = Sequence[TableCell | str]
+
+
 @dataclass(frozen=True)
 class Table:
     """The first column names the row."""
 
     head: Sequence[str]
-    rows: Sequence[Sequence[TableCell | str]]
+    rows: Sequence[TableRow]
     numeric: bool = True
 
 

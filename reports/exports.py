@@ -79,23 +79,19 @@ def _common(run: LabelledResult, row: Cell | Peer, labels: list[str]) -> dict[st
 
 
 def _figures(subject: ReportData, cell: Cell) -> dict[str, object]:
-    fields: dict[str, object] = {
+    """A plain number of the cell goes to the column of its name. The writer drops those that have none."""
+    fields: dict[str, object] = {name: value for name, value in cell if isinstance(value, int | float)}
+    fields |= {
         "token_p50_s": percentile(cell.token_s, 50),
         "token_p99_s": percentile(cell.token_s, 99),
         "first_token_s": median_of(cell.first_token_s),
         "load_s": median_of(cell.load_s),
-        "tokens_per_pass": cell.tokens_per_pass,
         "bottleneck": cell.roofline and cell.roofline.bottleneck,
-        "roofline_fraction": cell.roofline_fraction,
-        "joules_per_token": cell.joules_per_token,
-        "cpu_s_per_token": cell.cpu_s_per_token,
-        "peak_rss_bytes": cell.peak_rss_bytes,
-        "peak_vram_bytes": cell.peak_vram_bytes,
     }
     fields |= dict(cell.quality or ())
     fields |= {f"{tier}_bytes": size for tier, size in cell.tier_bytes or ()}
     fields |= {f"drive_bytes_per_token_{kind}": size for kind, size in cell.drive_bytes_per_token or ()}
-    if (study := subject.study_of(cell)) and cell is not study.baseline:
+    if (study := subject.study_of.get(cell.name)) and cell is not study.baseline:
         ratio = compare_cells(study.baseline, cell)
         fields |= {
             "baseline": study.baseline.name,

@@ -1,11 +1,11 @@
 """The verdict in plain words. Every ratio in it is between cells that differ in the ways that it names."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 from ntbench.reports.advice import bottleneck, what_to_buy
 from ntbench.reports.analysis.cells import (
+    LOSSY,
     OTHER_WORK,
     SOURCE_NAMES,
     Difference,
@@ -30,16 +30,10 @@ from ntbench.reports.wording import against, figure, listed, percent, quoted, se
 _OTHER_STUDIES = 3
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    title: str
-    text: str
-
-
 def verdict(result: Result) -> list[str]:
     """For a terminal: the findings, then what the labels on them mean."""
-    found = [headline(result), *(finding.text for finding in findings(result))]
-    labels = labels_of(result, measured(result))
+    found = [headline(result), *findings(result).values()]
+    labels = labels_of(result)
     return found + [f"{sentence(label)} {MEANINGS[label]}" for label in labels]
 
 
@@ -51,10 +45,11 @@ def headline(result: Result) -> str:
     return "There is no verdict: no cell was measured."
 
 
-def findings(result: Result) -> list[Conclusion]:
+def findings(result: Result) -> dict[str, str]:
+    """A paragraph under each title, for the questions that the result can answer."""
     found = studies(result)
     if not found:
-        return []
+        return {}
     study = found[0]
     answers = {
         "Where the speed comes from": _split(study),
@@ -70,8 +65,7 @@ def findings(result: Result) -> list[Conclusion]:
         "The control": _control(study),
         "Other models and prompts": _others(study, found[1:]),
     }
-    texts = {title: " ".join(sentences) for title, sentences in answers.items()}
-    return [Conclusion(title, text) for title, text in texts.items() if text]
+    return {title: text for title, sentences in answers.items() if (text := " ".join(sentences))}
 
 
 def _labelled_title(model: ModelFacts) -> str:
@@ -122,9 +116,8 @@ def _split(study: Study) -> Iterator[str]:
 
 
 def _io_path(study: Study) -> Iterator[str]:
-    rivals = [cell for cell in study.cells if changes(study.baseline, cell) == [Difference.SOURCE]]
-    ours = fastest_of(cell for cell in rivals if not cell.source.startswith("mmap"))
-    if ours:
+    rivals = study.other_sources
+    if ours := fastest_of(cell for cell in rivals if not cell.source.startswith("mmap")):
         mmaps = [study.baseline, *(cell for cell in rivals if cell.source.startswith("mmap"))]
         ratios = listed(against(compare_cells(cell, ours), SOURCE_NAMES[cell.source]) for cell in mmaps)
         yield f"Reading the same bytes from the same drive, {SOURCE_NAMES[ours.source]} is {ratios}."
@@ -134,9 +127,7 @@ def _lossy(study: Study) -> Iterator[str]:
     cell = fastest_of(filter(study.is_lossy, study.contenders))
     if cell is None or cell is study.baseline:
         return
-    losses = [
-        change for change in changes(study.baseline, cell) if change in (Difference.QUANT, Difference.SKIP)
-    ]
+    losses = [change for change in changes(study.baseline, cell) if change in LOSSY]
     yield (
         f"{quoted(cell.name)} reaches {speed(speed_of(cell))}, "
         f"{against(compare_cells(study.baseline, cell), study.baseline_name)}, but it is no longer the "
@@ -242,8 +233,6 @@ def _control(study: Study) -> Iterator[str]:
 def _others(main: Study, others: list[Study]) -> Iterator[str]:
     for study in others[:_OTHER_STUDIES]:
         cell = study.best
-        work = [change for change in changes(main.baseline, cell) if change in OTHER_WORK]
-        settings = ", ".join(
-            [*(setting_in_words(cell, change) for change in work), *model_labels(cell.model)]
-        )
+        work = [setting_in_words(cell, way) for way in changes(main.baseline, cell) if way in OTHER_WORK]
+        settings = ", ".join(work + model_labels(cell.model))
         yield f"{quoted(cell.name)} ({settings}) runs at {speed(speed_of(cell))}."

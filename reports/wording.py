@@ -65,11 +65,11 @@ def duration(seconds: float) -> str:
     return f"{figure(seconds)} s" if seconds < 600 else f"{seconds / 60:,.0f} min"
 
 
-def ratio_text(comparison: Comparison) -> str:
-    """For a table: "2.10×", "no difference" or "1.30× (too few samples)"."""
-    if comparison.verdict == "too few samples":
-        return f"{times(comparison.ratio)} (too few samples)"
-    return times(comparison.ratio) if comparison.differs else comparison.verdict
+def ratio_text(comparison: Comparison, doubt: str = " (too few samples)", tie: str = "no difference") -> str:
+    """For a table: "2.10×", with `doubt` after it if there are too few samples, or `tie`."""
+    if comparison.verdict == "no difference":
+        return tie
+    return times(comparison.ratio) + ("" if comparison.differs else doubt)
 
 
 def against(comparison: Comparison, other: str) -> str:

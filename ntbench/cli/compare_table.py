@@ -58,9 +58,7 @@ def _figures(cell: Cell, baseline: Cell | None) -> Iterator[str]:
     if baseline is None or baseline is cell:
         yield "baseline" if baseline else ""
     else:
-        comparison = compare_cells(baseline, cell)
-        doubt = "?" if comparison.verdict == "too few samples" else ""
-        yield "no diff." if comparison.verdict == "no difference" else wording.times(comparison.ratio) + doubt
+        yield wording.ratio_text(compare_cells(baseline, cell), doubt="?", tie="no diff.")
     yield f"{cell.roofline_fraction:.0%} {cell.roofline.bottleneck}" if cell.roofline else ""
     read = cell.drive_bytes_per_token
     yield f"{read.measured / read.planned:.0%}" if read and read.planned and read.measured is not None else ""

@@ -38,6 +38,7 @@ class Difference(Enum):
 
 # Cells that differ in one of these do different work, so neither is a speed-up of the other.
 OTHER_WORK = frozenset({Difference.MODEL, Difference.BACKEND, Difference.THREADS, Difference.PROMPT})
+LOSSY = frozenset({Difference.QUANT, Difference.SKIP})
 
 
 def decode(cell: Cell) -> Measure:
@@ -75,9 +76,9 @@ def is_cached(cell: Cell) -> bool:
     )
 
 
-def is_resident(cell: Cell) -> bool:
-    tiers = cell.tier_bytes
-    if tiers is None:
+def is_resident(cell: Cell, tiers: TierBytes | None = None) -> bool:
+    """Whether all weights are in the fastest memory, as the cell placed them or as in `tiers`."""
+    if (tiers := tiers or cell.tier_bytes) is None:
         return False
     return pass_bytes(tiers) == (tiers.vram if cell.settings.backend == "cuda" else tiers.ram)
 

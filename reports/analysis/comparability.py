@@ -1,11 +1,10 @@
 """Matches the cells of several results, and says where their figures cannot be compared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ntbench.reports.analysis.cells import Difference, changes, is_cached, reads_drive, setting_in_words
 from ntbench.reports.analysis.labels import CACHED, EMULATED, MISMATCH, labels_of
-from ntbench.reports.analysis.study import measured
 from ntbench.reports.result import Cell, Result
 from ntbench.reports.wording import short
 
@@ -20,11 +19,6 @@ class LabelledResult:
 
     def cell(self, name: str) -> Cell | None:
         return next((cell for cell in self.result.cells if cell.name == name), None)
-
-
-def cell_names(runs: Sequence[LabelledResult]) -> list[str]:
-    """Of the cells that any run measured."""
-    return list(dict.fromkeys(cell.name for run in runs for cell in measured(run.result)))
 
 
 def obstacles(first: LabelledResult, other: LabelledResult, one: Cell, two: Cell) -> list[str]:

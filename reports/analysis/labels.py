@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ntbench.reports.analysis.cells import decode, is_cached, reads_drive
 from ntbench.reports.analysis.study import measured
-from ntbench.reports.result import Cell, ModelFacts, Peer, Result
+from ntbench.reports.result import Cell, ModelFacts, Result
 from ntbench.reports.stats import MIN_SAMPLES
 
 SYNTHETIC = "synthetic model"
@@ -47,26 +47,24 @@ def drive_labels(result: Result, names: Iterable[str]) -> list[str]:
     return _those_that_hold({EMULATED: "emulated" in kinds, VIRTUAL: "virtual" in kinds})
 
 
-def cell_labels(result: Result, cell: Cell) -> list[str]:
+def _cell_labels(result: Result, cell: Cell) -> list[str]:
     drives = drive_labels(result, cell.drives) if reads_drive(cell) else []
     few = cell.status == "ok" and len(decode(cell).samples) < MIN_SAMPLES
     return model_labels(cell.model) + drives + _those_that_hold({CACHED: is_cached(cell), FEW_SAMPLES: few})
 
 
-def run_labels(result: Result) -> list[str]:
-    return _those_that_hold({MISMATCH: bool(result.token_check.mismatches), UNFINISHED: not result.finished})
-
-
-def labels_of(result: Result, cells: Iterable[Cell]) -> list[str]:
-    """For a chart or a table of these cells."""
-    found = {label for cell in cells for label in cell_labels(result, cell)} | set(run_labels(result))
+def labels_of(result: Result, cells: Iterable[Cell] | None = None) -> list[str]:
+    """For a chart or a table of these cells, or of all that were measured."""
+    found = _those_that_hold({MISMATCH: bool(result.token_check.mismatches), UNFINISHED: not result.finished})
+    for cell in measured(result) if cells is None else cells:
+        found += _cell_labels(result, cell)
     return [label for label in MEANINGS if label in found]
 
 
 def row_labels(result: Result) -> dict[str, list[str]]:
     """By cell name. A row leaves out what holds for every cell, which its table or chart carries."""
     cells = measured(result)
-    labels = {cell.name: cell_labels(result, cell) for cell in cells}
+    labels = {cell.name: _cell_labels(result, cell) for cell in cells}
     common = {SYNTHETIC, SHORTENED, FEW_SAMPLES}.intersection(*labels.values())
     common |= {VIRTUAL}.intersection(*(labels[cell.name] for cell in cells if reads_drive(cell)))
     return {name: [label for label in found if label not in common] for name, found in labels.items()}
@@ -75,8 +73,7 @@ def row_labels(result: Result) -> dict[str, list[str]]:
 def warnings_by_kind(result: Result) -> dict[str, list[tuple[str, str]]]:
     """A warning begins with its kind, as in "Swapping: ...". Each kind has its cells' names and the rest."""
     kinds: dict[str, list[tuple[str, str]]] = {}
-    rows: list[Cell | Peer] = [*result.cells, *result.peers]
-    for row in rows:
+    for row in result.cells + result.peers:
         for warning in row.warnings:
             kind, colon, text = warning.partition(": ")
             if not colon or len(kind) > _LONGEST_KIND:

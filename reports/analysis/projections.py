@@ -44,9 +44,7 @@ def projections(study: Study, cell: Cell) -> list[Projection]:
         ratio = 1 / (1 - at_limit * (1 - share)) if upgrade.doubled else 1 / share
         if twin and upgrade.doubled != "ram":
             most = max(1, speed_of(twin) / speed_of(cell))
-            fits = upgrade.tiers != tiers and is_resident(
-                cell.model_copy(update={"tier_bytes": upgrade.tiers})
-            )
+            fits = upgrade.tiers != tiers and is_resident(cell, upgrade.tiers)
             ratio = most if fits else min(ratio, most)
         found.append(Projection(upgrade.part, upgrade.amount, speed_of(cell) * ratio, ratio))
     return sorted(found, key=lambda projection: -projection.ratio)
@@ -63,13 +61,11 @@ def stage_bytes(tiers: TierBytes, on_gpu: bool) -> dict[Stage, int]:
 def _roofline_share(roofline: RooflineRecord, tiers: TierBytes, upgrade: _Upgrade, on_gpu: bool) -> float:
     """The upgraded roofline's time, as a share of the present one."""
     before, after = stage_bytes(tiers, on_gpu), stage_bytes(upgrade.tiers, on_gpu)
-    stage_s = [
-        seconds
-        * (after[stage] / before[stage] if before.get(stage) else 1)
-        / (1 + (stage == upgrade.doubled))
-        for stage, seconds in roofline.stage_s.items()
-    ]
-    return max(stage_s) / max(roofline.stage_s.values())
+    stage_s = dict(roofline.stage_s)
+    for stage in stage_s:
+        stage_s[stage] *= after[stage] / before[stage] if before.get(stage) else 1
+        stage_s[stage] /= 2 if stage == upgrade.doubled else 1
+    return max(stage_s.values()) / max(roofline.stage_s.values())
 
 
 def _upgrades(cell: Cell, tiers: TierBytes, on_gpu: bool) -> Iterator[_Upgrade]:

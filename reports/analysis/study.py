@@ -1,6 +1,6 @@
 """Groups a result's cells by the work that they do, and finds the ones that a verdict rests on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -36,10 +36,14 @@ class Study:
         return SOURCE_NAMES["mmap"] if plain_mmap else quoted(self.baseline.name)
 
     @property
+    def other_sources(self) -> list[Cell]:
+        """The cells that differ from the baseline only in their I/O path."""
+        return [cell for cell in self.cells if changes(self.baseline, cell) == [Difference.SOURCE]]
+
+    @property
     def advised(self) -> Cell | None:
-        """The baseline at its best: beating only plain mmap would be beating a straw man."""
-        rivals = (cell for cell in self.cells if changes(self.baseline, cell) == [Difference.SOURCE])
-        return next((cell for cell in rivals if cell.source == "mmap-advised"), None)
+        """The baseline with read-ahead advice, since plain mmap alone is too easy to beat."""
+        return next((cell for cell in self.other_sources if cell.source == "mmap-advised"), None)
 
     def is_lossy(self, cell: Cell) -> bool:
         return cell.skip > 0 or not same_file(cell.model, self.baseline.model)
@@ -115,6 +119,17 @@ def distinct(cells: Iterable[Cell]) -> list[Cell]:
     return list({cell.name: cell for cell in cells}.values())
 
 
+def grouped(cells: Iterable[Cell], apart: Set[Difference]) -> list[list[Cell]]:
+    """Each cell joins the first group whose first cell differs from it in none of these ways."""
+    groups: list[list[Cell]] = []
+    for cell in cells:
+        if group := next((group for group in groups if apart.isdisjoint(changes(group[0], cell))), None):
+            group.append(cell)
+        else:
+            groups.append([cell])
+    return groups
+
+
 def _plainness(cell: Cell) -> tuple[object, ...]:
     """Lowest for the largest file, unchanged, read in the simplest way with the least memory."""
     return (
@@ -131,15 +146,6 @@ def _plainness(cell: Cell) -> tuple[object, ...]:
 
 def studies(result: Result) -> list[Study]:
     """The largest first."""
-    groups: list[list[Cell]] = []
-    for cell in measured(result):
-        if is_cached(cell):
-            continue
-        for group in groups:
-            if OTHER_WORK.isdisjoint(changes(group[0], cell)):
-                group.append(cell)
-                break
-        else:
-            groups.append([cell])
-    groups.sort(key=len, reverse=True)
+    uncached = (cell for cell in measured(result) if not is_cached(cell))
+    groups = sorted(grouped(uncached, OTHER_WORK), key=len, reverse=True)
     return [Study(tuple(group), min(group, key=_plainness)) for group in groups]

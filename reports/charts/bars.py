@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ntbench.reports.charts.canvas import Canvas, mark_scale
-from ntbench.reports.charts.rows import BAR, Row, lay_out, speed_title, spreads_widely
+from ntbench.reports.charts.rows import BAR, Row, Rows, lay_out, speed_title
 from ntbench.reports.charts.theme import Fill, colour
 from ntbench.reports.stats import interval
+
+# Past this spread of speeds, the slowest bars would vanish on a linear scale.
+_LINEAR_SPREAD = 120
 
 
 @dataclass(frozen=True)
@@ -18,17 +21,17 @@ class Bar:
     samples: Sequence[float] = ()
 
 
-def _legend(canvas: Canvas, bars: Sequence[Bar]) -> None:
+def _frame(canvas: Canvas, bars: Sequence[Bar], title: str) -> Rows:
     if len({bar.fill.meaning for bar in bars}) > 1:
         canvas.legend(bar.fill for bar in bars)
+    return lay_out(canvas, [bar.row for bar in bars], title)
 
 
 def draw_speeds(bars: Sequence[Bar], canvas: Canvas) -> None:
     """A bar for each median, with its interval and a dot for each sample."""
-    _legend(canvas, bars)
     speeds = [speed for bar in bars for speed in (bar.end, *bar.samples)]
-    logarithmic = spreads_widely(speeds)
-    rows = lay_out(canvas, [bar.row for bar in bars], speed_title(logarithmic))
+    logarithmic = max(speeds) > _LINEAR_SPREAD * min(speeds)
+    rows = _frame(canvas, bars, speed_title(logarithmic))
     left = rows.scale_for(speeds, logarithmic)
     dots, whiskers = [], []
     for index, (bar, centre) in enumerate(zip(bars, rows.centres, strict=True)):
@@ -46,8 +49,7 @@ def draw_speeds(bars: Sequence[Bar], canvas: Canvas) -> None:
 
 
 def draw_shares(bars: Sequence[Bar], canvas: Canvas) -> None:
-    _legend(canvas, bars)
-    rows = lay_out(canvas, [bar.row for bar in bars], "Share of the roofline")
+    rows = _frame(canvas, bars, "Share of the roofline")
     end = min(max(1, *(bar.end for bar in bars)), 1.5)
     rows.axes.set_xlim(0, end)
     mark_scale(rows.axes.xaxis, 5, lambda share: f"{share:.0%}")
@@ -58,8 +60,7 @@ def draw_shares(bars: Sequence[Bar], canvas: Canvas) -> None:
 
 def draw_steps(bars: Sequence[Bar], canvas: Canvas) -> None:
     """On a logarithmic scale equal ratios are equally long, so the steps add up to the total's bar."""
-    _legend(canvas, bars)
-    rows = lay_out(canvas, [bar.row for bar in bars], speed_title(logarithmic=True))
+    rows = _frame(canvas, bars, speed_title(logarithmic=True))
     left = rows.scale_for([bar.end for bar in bars], logarithmic=True)
     for index, (bar, centre) in enumerate(zip(bars, rows.centres, strict=True)):
         rows.bar(index, bar.start or left, bar.end, bar.fill)

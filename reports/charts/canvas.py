@@ -79,8 +79,7 @@ class Canvas:
     def box(self, x: float, top: float, width: float, height: float, fill: Fill) -> None:
         from matplotlib.patches import Rectangle
 
-        style: dict[str, Any] = fill.style
-        self._figure.add_artist(Rectangle((x, top), width, height, transform=self._pixels, **style))
+        self._figure.add_artist(Rectangle((x, top), width, height, transform=self._pixels, **fill.style))
 
     def line(self, xs: list[float], ys: list[float], **style: Any) -> None:
         from matplotlib.lines import Line2D

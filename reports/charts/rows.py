@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ntbench.reports.charts.canvas import LEADING, NORMAL, SMALL, Canvas, mark_scale
 from ntbench.reports.charts.lettering import width_of, wrap
@@ -16,8 +16,6 @@ BAR = 16
 MOST_ROWS = 48
 _NAME_COLUMN = 320
 _GAP = 12
-# Past this spread of speeds, the slowest bars would vanish on a linear scale.
-_LINEAR_SPREAD = 120
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,8 @@ class Rows:
     def bar(self, row: int, start: float, end: float, fill: Fill, height: float = BAR) -> None:
         from matplotlib.patches import Rectangle
 
-        style: dict[str, Any] = fill.style
-        self.axes.add_artist(Rectangle((start, self.centres[row] - height / 2), end - start, height, **style))
+        corner = start, self.centres[row] - height / 2
+        self.axes.add_artist(Rectangle(corner, end - start, height, **fill.style))
 
     def scale_for(self, speeds: Sequence[float], logarithmic: bool) -> float:
         """Set the horizontal scale, and return its left end."""
@@ -54,10 +52,6 @@ class Rows:
 def left_out(count: int, shown: int = MOST_ROWS) -> str:
     """For a caption."""
     return f" The chart shows the first {shown} of {count}." if count > shown else ""
-
-
-def spreads_widely(speeds: Sequence[float]) -> bool:
-    return max(speeds) > _LINEAR_SPREAD * min(speeds)
 
 
 def speed_title(logarithmic: bool) -> str:

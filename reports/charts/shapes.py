@@ -1,7 +1,7 @@
 """Many boxes as one path, which keeps a chart of a thousand of them small and quick."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ntbench.reports.charts.theme import Fill
 
@@ -18,5 +18,4 @@ def add_boxes(axes: "Axes", boxes: Sequence[Box], fill: Fill) -> None:
 
     if boxes:
         corners = np.array(boxes)[:, [[0, 2], [1, 2], [1, 3], [0, 3]]]
-        style: dict[str, Any] = fill.style
-        axes.add_artist(PathPatch(Path.make_compound_path_from_polys(corners), **style))
+        axes.add_artist(PathPatch(Path.make_compound_path_from_polys(corners), **fill.style))

@@ -1,6 +1,7 @@
 """The colours of the page and its charts. Colour never carries a meaning alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 # Charts are drawn in the light colours. In the page each becomes a CSS variable, so light values are unique.
 LIGHT_AND_DARK = {
@@ -37,7 +38,7 @@ class Fill:
     hollow: bool = False
 
     @property
-    def style(self) -> dict[str, object]:
+    def style(self) -> dict[str, Any]:
         face, edge = (self.colour, "paper") if not self.hollow else ("paper", self.colour)
         return {
             "facecolor": colour(face),

@@ -1,6 +1,6 @@
 """One pass, with a lane each for reading, uploading and computing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ntbench.reports.charts.canvas import SMALL, Canvas, mark_scale, tick_text
 from ntbench.reports.charts.shapes import add_boxes
@@ -16,10 +16,11 @@ def pass_time_s(spans: Sequence[SpanRecord]) -> float:
     return max(span.end_s for span in spans) - min(span.start_s for span in spans) if spans else 0
 
 
-def busy_stretches(spans: Iterable[SpanRecord]) -> list[tuple[float, float]]:
-    """Reads overlap each other, so a lane's busy time is that of their union."""
+def _busy_stretches(spans: Sequence[SpanRecord], lane: str) -> list[tuple[float, float]]:
+    """Reads overlap each other, so a lane's busy time is the union of its spans."""
     stretches: list[tuple[float, float]] = []
-    for start, end in sorted((span.start_s, span.end_s) for span in spans if span.end_s > span.start_s):
+    timed = ((span.start_s, span.end_s) for span in spans if span.lane == lane and span.end_s > span.start_s)
+    for start, end in sorted(timed):
         if stretches and start <= stretches[-1][1]:
             stretches[-1] = stretches[-1][0], max(end, stretches[-1][1])
         else:
@@ -28,7 +29,7 @@ def busy_stretches(spans: Iterable[SpanRecord]) -> list[tuple[float, float]]:
 
 
 def busy_shares(spans: Sequence[SpanRecord]) -> dict[str, float]:
-    lanes = {lane: busy_stretches(span for span in spans if span.lane == lane) for lane in _LANES}
+    lanes = {lane: _busy_stretches(spans, lane) for lane in _LANES}
     total_s = pass_time_s(spans)
     return {lane: sum(end - start for start, end in busy) / total_s for lane, busy in lanes.items() if busy}
 
@@ -57,8 +58,7 @@ def _draw_pass(spans: Sequence[SpanRecord], canvas: Canvas) -> None:
         canvas.text(
             canvas.width, text_top, percent(share) + ("" if canvas.narrow else " busy"), SMALL, align="right"
         )
-        busy = busy_stretches(span for span in spans if span.lane == lane)
-        shown = _coarsened(busy, total_s / canvas.width)
+        shown = _coarsened(_busy_stretches(spans, lane), total_s / canvas.width)
         add_boxes(axes, [(0, total_s, row + 0.05, row + 0.8)], Fill("", "panel"))
         add_boxes(axes, [(a - began_s, b - began_s, row + 0.05, row + 0.8) for a, b in shown], _LANES[lane])
 

@@ -19,7 +19,7 @@ class TradeoffPoint:
     tokens_per_s: float
     top1: float
     top1_se: float
-    lossy: bool
+    lossy: bool = True
 
 
 def draw_tradeoff(points: Sequence[TradeoffPoint], canvas: Canvas) -> None:

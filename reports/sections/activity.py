@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from ntbench.common.sizes import GIB, format_size
 from ntbench.reports.analysis.study import distinct
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.lines import Line, draw_lines
 from ntbench.reports.charts.timeline import busy_shares, draw_timelines, pass_time_s
-from ntbench.reports.document import Element, Folded, Gallery, Paragraph, Table, TableCell, joined
-from ntbench.reports.result import Cell
+from ntbench.reports.document import Element, Folded, Gallery, Paragraph, Table
 from ntbench.reports.sections.subject import ReportData
-from ntbench.reports.wording import NOT_AVAILABLE, available, duration, figure, listed, short
+from ntbench.reports.wording import NOT_AVAILABLE, available, duration, figure, listed
 
 # A series of Telemetry: its name, its unit, and the size of that unit.
 _SERIES = {
@@ -24,28 +24,21 @@ _SERIES = {
     "vram_used_bytes": ("VRAM in use", "GiB", GIB),
     "drive_temperature_c": ("Drive temperature", "°C", 1),
 }
-_TOTALS: dict[str, Callable[[Cell], str]] = {
-    "CPU time per token": lambda cell: available(cell.cpu_s_per_token, duration),
-    "GPU energy per token": lambda cell: available(
-        cell.joules_per_token, lambda joules: f"{figure(joules)} J"
-    ),
-    "Peak RAM": lambda cell: available(cell.peak_rss_bytes, format_size),
-    "Peak VRAM": lambda cell: available(cell.peak_vram_bytes, format_size),
-    "PCIe link under load": lambda cell: cell.link_under_load or NOT_AVAILABLE,
+# A field of Cell: its name, and how to write it.
+_TOTALS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "cpu_s_per_token": ("CPU time per token", duration),
+    "joules_per_token": ("GPU energy per token", lambda joules: f"{figure(joules)} J"),
+    "peak_rss_bytes": ("Peak RAM", format_size),
+    "peak_vram_bytes": ("Peak VRAM", format_size),
+    "link_under_load": ("PCIe link under load", lambda link: link or NOT_AVAILABLE),
 }
-
-
-def _name(subject: ReportData, cell: Cell) -> str:
-    return joined(short(cell.name), labels=subject.row_labels(cell))
 
 
 def timelines(subject: ReportData) -> Iterator[Element]:
     candidates = distinct([*subject.featured, *subject.cells])
-    cells = [cell for cell in candidates if pass_time_s(cell.timeline) > 1e-9 and busy_shares(cell.timeline)][
-        :3
-    ]
-    if cells:
-        passes = [(_name(subject, cell), cell.timeline) for cell in cells]
+    traced = [cell for cell in candidates if pass_time_s(cell.timeline) > 1e-9 and busy_shares(cell.timeline)]
+    if cells := traced[:3]:
+        passes = [(subject.name(cell), cell.timeline) for cell in cells]
         caption = (
             "A lane that is never idle is the bottleneck; lanes that take turns waste time. Each pass has "
             "its own time scale, and was traced apart from the timed repeats."
@@ -55,37 +48,33 @@ def timelines(subject: ReportData) -> Iterator[Element]:
 
 
 def telemetry(subject: ReportData) -> Iterator[Element]:
-    charts, unread = [], []
-    for field, (name, unit, _size) in _SERIES.items():
-        if lines := list(_lines(subject, field)):
-            file_name = name.lower().replace(" ", "-")
-            labels = subject.labels(subject.featured)
-            charts.append(
-                Chart(file_name, f"{name}, {unit}", "", labels, partial(draw_lines, lines), small=True)
-            )
+    charts, columns, missing = [], {}, []
+    labels = subject.labels(subject.featured)
+    for field, (name, unit, unit_size) in _SERIES.items():
+        if lines := list(_lines(subject, field, unit_size)):
+            file_name, draw = name.lower().replace(" ", "-"), partial(draw_lines, lines)
+            charts.append(Chart(file_name, f"{name}, {unit}", "", labels, draw, small=True))
         else:
-            unread.append(name)
-    columns = {name: [write(cell) for cell in subject.cells] for name, write in _TOTALS.items()}
-    read = {name: column for name, column in columns.items() if set(column) - {NOT_AVAILABLE}}
+            missing.append(name)
+    for field, (name, write) in _TOTALS.items():
+        column = [available(getattr(cell, field), write) for cell in subject.cells]
+        if set(column) - {NOT_AVAILABLE}:
+            columns[name] = column
+        else:
+            missing.append(name)
     if charts:
         yield Gallery(charts)
-    if read:
-        rows: list[list[TableCell | str]] = [
-            [subject.entry(cell), *values]
-            for cell, *values in zip(subject.cells, *read.values(), strict=True)
-        ]
-        yield Folded("CPU time, energy and memory for every cell", Table(["Cell", *read], rows))
-    missing = [*unread, *(name for name in columns if name not in read)]
+    if columns:
+        rows = list(zip(map(subject.entry, subject.cells), *columns.values(), strict=True))
+        yield Folded("CPU time, energy and memory for every cell", Table(["Cell", *columns], rows))
     missing = [name if name[:2].isupper() else name[0].lower() + name[1:] for name in missing]
     if subject.cells and missing:
         yield Paragraph(f"Not available in this run: {listed(missing, limit=len(missing))}.", "note")
 
 
-def _lines(subject: ReportData, field: str) -> Iterator[Line]:
-    unit_size = _SERIES[field][2]
+def _lines(subject: ReportData, field: str, unit_size: float) -> Iterator[Line]:
     for style, cell in enumerate(subject.featured):
-        if cell.telemetry and any(value is not None for value in getattr(cell.telemetry, field)):
-            values = [
-                None if value is None else value / unit_size for value in getattr(cell.telemetry, field)
-            ]
-            yield Line(_name(subject, cell), style, cell.telemetry.time_s, values)
+        series = getattr(cell.telemetry, field, ())
+        if cell.telemetry and any(value is not None for value in series):
+            values = [None if value is None else value / unit_size for value in series]
+            yield Line(subject.name(cell), style, cell.telemetry.time_s, values)

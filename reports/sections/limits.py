@@ -6,13 +6,13 @@ from functools import partial
 from ntbench.common.sizes import format_size
 from ntbench.reports.analysis.cells import STAGE_NAMES, pass_bytes, placement_in_words, speed_of
 from ntbench.reports.analysis.labels import PROJECTED
-from ntbench.reports.analysis.projections import PARTS, Projection, projections
+from ntbench.reports.analysis.projections import PARTS, projections
 from ntbench.reports.charts.bars import Bar, draw_shares, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.placement import draw_placements
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
 from ntbench.reports.charts.theme import Fill
-from ntbench.reports.document import Element, Folded, Paragraph, Table, TableCell, joined
+from ntbench.reports.document import Element, Folded, Paragraph, Table, TableCell, TableRow, joined
 from ntbench.reports.result import Cell, Stage, TierBytes
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import (
@@ -29,12 +29,8 @@ from ntbench.reports.wording import (
     times,
 )
 
-_STAGE_FILLS: dict[Stage, Fill] = {
-    "drive": Fill("Drive", "amber"),
-    "link": Fill("PCIe link", "teal"),
-    "vram": Fill("VRAM", "navy"),
-    "ram": Fill("RAM", "sky"),
-}
+_STAGE_COLOURS: dict[Stage, str] = {"drive": "amber", "link": "teal", "vram": "navy", "ram": "sky"}
+_TIER_NAMES = {"vram": "VRAM", "ram": "RAM", "cpu": "RAM, on the CPU", "drive": "Drive", "skipped": "Skipped"}
 _MOST_MAPS = 12
 
 
@@ -45,7 +41,8 @@ def bottlenecks(subject: ReportData) -> Iterator[Element]:
             stage, limit = cell.roofline.bottleneck, cell.tokens_per_pass / cell.roofline.pass_s
             detail = f"the {STAGE_NAMES[stage]} allows {speed(limit)}"
             row = subject.row(cell, percent(cell.roofline_fraction), detail=detail)
-            bars.append(Bar(row, _STAGE_FILLS[stage], cell.roofline_fraction))
+            fill = Fill(capital(STAGE_NAMES[stage]), _STAGE_COLOURS[stage])
+            bars.append(Bar(row, fill, cell.roofline_fraction))
             cells.append(cell)
     if not bars:
         return
@@ -65,25 +62,20 @@ def bottlenecks(subject: ReportData) -> Iterator[Element]:
 def _stages(subject: ReportData, cells: list[Cell]) -> Table:
     times_s = [cell.roofline.stage_s if cell.roofline else {} for cell in cells]
     stages = [stage for stage in STAGE_NAMES if any(stage_s.get(stage) for stage_s in times_s)]
-    rows: list[list[TableCell | str]] = []
+    rows: list[TableRow] = []
     for cell, stage_s in zip(cells, times_s, strict=True):
-        read = cell.drive_bytes_per_token
-        rows.append(
-            [
-                subject.entry(cell),
-                *(duration(stage_s[stage]) if stage_s.get(stage) else "unused" for stage in stages),
-                TableCell(duration(cell.tokens_per_pass / speed_of(cell)), _share(cell)),
-                TableCell(available(read.measured, format_size), f"planned {format_size(read.planned)}")
-                if read
-                else NOT_AVAILABLE,
-            ]
-        )
+        least = (duration(stage_s[stage]) if stage_s.get(stage) else "unused" for stage in stages)
+        share = f"{available(cell.roofline_fraction, percent)} of the roofline"
+        measured = TableCell(duration(cell.tokens_per_pass / speed_of(cell)), share)
+        rows.append([subject.entry(cell), *least, measured, _read_per_token(cell)])
     names = [capital(STAGE_NAMES[stage]) for stage in stages]
     return Table(["Cell", *names, "Measured pass", "Read per token"], rows)
 
 
-def _share(cell: Cell) -> str:
-    return f"{available(cell.roofline_fraction, percent)} of the roofline"
+def _read_per_token(cell: Cell) -> TableCell:
+    if (read := cell.drive_bytes_per_token) is None:
+        return TableCell(NOT_AVAILABLE)
+    return TableCell(available(read.measured, format_size), f"planned {format_size(read.planned)}")
 
 
 def placements(subject: ReportData) -> Iterator[Element]:
@@ -102,20 +94,14 @@ def placements(subject: ReportData) -> Iterator[Element]:
         return
     caption = "A column is one layer, and the last is the output head. Its height is shared out by bytes."
     caption += left_out(len(sharing), _MOST_MAPS)
-    yield Chart(
-        "placement", "Where the weights lie", caption, subject.labels(), partial(draw_placements, maps)
-    )
-    rows: list[list[TableCell | str]] = [
-        [
-            subject.entry(cell),
-            *map(format_size, (tiers.vram, tiers.ram, tiers.cpu, tiers.drive, tiers.skipped)),
-        ]
+    title = "Where the weights lie"
+    yield Chart("placement", title, caption, subject.labels(), partial(draw_placements, maps))
+    rows: list[TableRow] = [
+        [subject.entry(cell), *(format_size(getattr(cell.tier_bytes, tier)) for tier in _TIER_NAMES)]
         for cell in subject.cells
-        if (tiers := cell.tier_bytes)
+        if cell.tier_bytes
     ]
-    yield Folded(
-        "Bytes in each tier", Table(["Cell", "VRAM", "RAM", "RAM, on the CPU", "Drive", "Skipped"], rows)
-    )
+    yield Folded("Bytes in each tier", Table(["Cell", *_TIER_NAMES.values()], rows))
 
 
 def upgrades(subject: ReportData) -> Iterator[Element]:
@@ -129,16 +115,11 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
         "match. A faster part saves none of the time above the roofline; more memory keeps the cell's "
         "share of it."
     )
-    bars = [
-        Bar(subject.row(cell, speed(speed_of(cell)), "measured"), Fill("Measured", "blue"), speed_of(cell))
-    ]
+    measured = speed_of(cell)
+    bars = [Bar(subject.row(cell, speed(measured), "measured"), Fill("Measured", "blue"), measured)]
     for option in options:
-        row = Row(
-            capital(option.part),
-            option.amount,
-            speed(option.tokens_per_s),
-            f"projected {times(option.ratio)}",
-        )
+        gain = f"projected {times(option.ratio)}"
+        row = Row(capital(option.part), option.amount, speed(option.tokens_per_s), gain)
         bars.append(Bar(row, Fill("Projected", "blue", "///", hollow=True), option.tokens_per_s))
     title = f"What one upgrade would give {quoted(cell.name)}"
     labels = [PROJECTED, *subject.labels([cell])]
@@ -148,24 +129,11 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
 
 
 def _all_projections(subject: ReportData) -> Table:
-    found: list[tuple[Cell, dict[str, Projection]]] = [
-        (cell, {option.part: option for option in projections(study, cell)})
-        for study in subject.studies
-        for cell in study.cells
-    ]
-    parts = [part for part in PARTS if any(part in options for _cell, options in found)]
-    rows: list[list[TableCell | str]] = [
-        [
-            subject.entry(cell),
-            figure(speed_of(cell)),
-            *(
-                TableCell(figure(options[part].tokens_per_s), options[part].amount)
-                if part in options
-                else "unused"
-                for part in parts
-            ),
-        ]
-        for cell, options in found
-        if options
-    ]
+    found = [(cell, projections(study, cell)) for study in subject.studies for cell in study.cells]
+    parts = [part for part in PARTS if any(one.part == part for _cell, options in found for one in options)]
+    rows: list[TableRow] = []
+    for cell, options in found:
+        if shown := {one.part: TableCell(figure(one.tokens_per_s), one.amount) for one in options}:
+            projected = (shown.get(part, "unused") for part in parts)
+            rows.append([subject.entry(cell), figure(speed_of(cell)), *projected])
     return Table(["Cell", "Measured", *(f"Projected: {part}" for part in parts)], rows)

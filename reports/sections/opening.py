@@ -10,7 +10,7 @@ from ntbench.reports.document import Element, Item, Items, Paragraph, Tile, Tile
 from ntbench.reports.result import Cell
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.verdict import findings, headline
-from ntbench.reports.wording import capital, counted, figure, percent, quoted, sentence, times
+from ntbench.reports.wording import capital, counted, figure, percent, quoted, ratio_text, sentence, times
 
 
 def opening(subject: ReportData) -> Iterator[Element]:
@@ -24,7 +24,7 @@ def opening(subject: ReportData) -> Iterator[Element]:
     if cautions := list(_cautions(subject)):
         yield Items("notices", cautions)
     if found := findings(result):
-        yield Items("findings", [Item(finding.title, finding.text) for finding in found])
+        yield Items("findings", [Item(title, text) for title, text in found.items()])
 
 
 def _tiles(study: Study) -> Iterator[Tile]:
@@ -47,8 +47,7 @@ def _tiles(study: Study) -> Iterator[Tile]:
 
 
 def _gain(before: Cell, after: Cell) -> str:
-    gain = compare_cells(before, after)
-    return "no different" if gain.verdict == "no difference" else times(gain.ratio)
+    return ratio_text(compare_cells(before, after), doubt="", tie="no different")
 
 
 def _cautions(subject: ReportData) -> Iterator[Item]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import filterfalse
 
-from ntbench.reports.analysis.cells import Difference, changes, model_title, setting_in_words, speed_of
-from ntbench.reports.analysis.study import Study, distinct
+from ntbench.reports.analysis.cells import Difference, model_title, setting_in_words, speed_of
+from ntbench.reports.analysis.study import Study, distinct, grouped
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.tradeoff import TradeoffPoint, draw_tradeoff
 from ntbench.reports.document import Element, Heading, Item, Items, Paragraph, Table, TableCell, joined
@@ -52,16 +53,8 @@ def quality(subject: ReportData) -> Iterator[Element]:
 def _variants(study: Study) -> list[list[Cell]]:
     """The cells that give the same output, with the fastest contender first."""
     contenders = {cell.name for cell in study.contenders}
-    groups: list[list[Cell]] = []
-    for cell in distinct([study.baseline, *study.cells]):
-        group = next((group for group in groups if _ALTERS.isdisjoint(changes(group[0], cell))), None)
-        if group is None:
-            groups.append([cell])
-        else:
-            group.append(cell)
-    return [
-        sorted(group, key=lambda cell: (cell.name not in contenders, -speed_of(cell))) for group in groups
-    ]
+    groups = grouped(distinct([study.baseline, *study.cells]), _ALTERS)
+    return [sorted(group, key=lambda c: (c.name not in contenders, -speed_of(c))) for group in groups]
 
 
 def _scores(cells: list[Cell]) -> QualityRecord:
@@ -77,21 +70,14 @@ def _name(subject: ReportData, cell: Cell) -> str:
 
 
 def _points(subject: ReportData, study: Study) -> list[TradeoffPoint]:
-    def name(cell: Cell) -> str:
-        return joined(short(cell.name), labels=subject.row_labels(cell))
-
     lossy = [
-        TradeoffPoint(
-            name(cells[0]), speed_of(cells[0]), scores.top1, min(scores.top1_se or 0, 1), lossy=True
-        )
+        TradeoffPoint(subject.name(cells[0]), speed_of(cells[0]), scores.top1, min(scores.top1_se or 0, 1))
         for cells in _variants(study)
         if study.is_lossy(cells[0]) and any(map(study.shares_reference, cells))
         if (scores := _scores(cells)).top1 is not None
     ]
-    exact = [
-        cell for cell in distinct([study.baseline, study.best_plain, study.best]) if not study.is_lossy(cell)
-    ]
-    points = [TradeoffPoint(name(cell), speed_of(cell), 1, 0, lossy=False) for cell in exact]
+    exact = filterfalse(study.is_lossy, distinct([study.baseline, study.best_plain, study.best]))
+    points = [TradeoffPoint(subject.name(cell), speed_of(cell), 1, 0, lossy=False) for cell in exact]
     return [*points, *lossy][:_MOST_POINTS] if lossy else []
 
 
@@ -102,11 +88,9 @@ def _row(subject: ReportData, study: Study, cells: list[Cell]) -> list[TableCell
     absent = scores.note or ("not meaningful" if fastest.model.synthetic else "not measured")
 
     def entry(value: float | None, error: float | None, write: Callable[[float], str]) -> TableCell:
-        return (
-            TableCell(absent)
-            if value is None
-            else TableCell(write(value), f"± {write(error)}" if error else "")
-        )
+        if value is None:
+            return TableCell(absent)
+        return TableCell(write(value), f"± {write(error)}" if error else "")
 
     agreement = [
         entry(scores.kl, scores.kl_se, "{:.3f}".format),
@@ -121,7 +105,7 @@ def _row(subject: ReportData, study: Study, cells: list[Cell]) -> list[TableCell
     )
     return [
         TableCell(_name(subject, fastest), detail),
-        TableCell(figure(speed_of(fastest)), short(fastest.name, 40), subject.row_labels(fastest)),
+        TableCell(figure(speed_of(fastest)), short(fastest.name, 40), subject.row_labels[fastest.name]),
         entry(scores.perplexity, scores.perplexity_se, "{:,.2f}".format),
         *agreement,
     ]

@@ -6,7 +6,7 @@ from functools import partial
 
 from ntbench.common.sizes import format_rate
 from ntbench.reports.analysis.cells import compare_cells, decode, speed_of
-from ntbench.reports.analysis.comparability import LabelledResult, cautions, cell_names, obstacles
+from ntbench.reports.analysis.comparability import LabelledResult, cautions, obstacles
 from ntbench.reports.analysis.labels import MEANINGS, labels_of
 from ntbench.reports.analysis.study import measured
 from ntbench.reports.charts.bars import Bar, draw_speeds
@@ -44,7 +44,7 @@ _OUTCOMES = {
 
 
 def side_by_side(runs: Sequence[LabelledResult]) -> list[Section]:
-    found = {label for run in runs for label in labels_of(run.result, measured(run.result))}
+    found = {label for run in runs for label in labels_of(run.result)}
     labels = [label for label in MEANINGS if label in found]
     return [
         Section("Verdict", list(_verdict(runs, labels)), labels),
@@ -66,7 +66,7 @@ def _verdict(runs: Sequence[LabelledResult], labels: list[str]) -> Iterator[Elem
         yield Paragraph(_cause(first, other))
     notices = [notice for other in others for notice in _not_comparable(first, other)]
     for label in labels:
-        affected = (run.label for run in runs if label in labels_of(run.result, measured(run.result)))
+        affected = (run.label for run in runs if label in labels_of(run.result))
         title = sentence(f"{label} in {listed(map(quoted, affected), MAX_RESULTS)}")
         notices.append(Item(title, MEANINGS[label], tone="caution"))
     if notices:
@@ -117,13 +117,13 @@ def _ratio(first: LabelledResult, run: LabelledResult, cell: Cell) -> str:
     theirs = first.cell(cell.name)
     if run is first or theirs is None or theirs.status != "ok":
         return ""
-    return (
-        "not comparable" if obstacles(first, run, theirs, cell) else ratio_text(compare_cells(theirs, cell))
-    )
+    if obstacles(first, run, theirs, cell):
+        return "not comparable"
+    return ratio_text(compare_cells(theirs, cell))
 
 
 def _speeds(runs: Sequence[LabelledResult], labels: list[str]) -> Iterator[Element]:
-    names = cell_names(runs)
+    names = list(dict.fromkeys(cell.name for run in runs for cell in measured(run.result)))
     if not names:
         yield Paragraph("No cell was measured.")
         return

@@ -10,7 +10,7 @@ from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
-from ntbench.reports.document import Element, Folded, Heading, Item, Items, Table, TableCell, joined
+from ntbench.reports.document import Element, Folded, Heading, Item, Items, Table, TableCell, TableRow, joined
 from ntbench.reports.result import Cell, Measure, Peer, Result, median_of
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import interval, percentile
@@ -22,9 +22,9 @@ from ntbench.reports.wording import (
     figure,
     listed,
     quoted,
+    ratio_text,
     short,
     speed,
-    times,
 )
 
 _STATUS = {"not_run": "Not run", "failed": "Failed"}
@@ -44,7 +44,7 @@ def speeds(subject: ReportData) -> Iterator[Element]:
 
 
 def _fill(subject: ReportData, cell: Cell) -> theme.Fill:
-    study = subject.study_of(cell)
+    study = subject.study_of.get(cell.name)
     if study is None or (cell.draft and cell.model.synthetic):
         return theme.ASIDE
     if cell is study.baseline:
@@ -55,15 +55,12 @@ def _fill(subject: ReportData, cell: Cell) -> theme.Fill:
 
 
 def _against_baseline(subject: ReportData, cell: Cell) -> str:
-    study = subject.study_of(cell)
+    study = subject.study_of.get(cell.name)
     if study is None or len(study.cells) == 1:
         return ""
     if cell is study.baseline:
         return "baseline"
-    comparison = compare_cells(study.baseline, cell)
-    if comparison.verdict == "no difference":
-        return comparison.verdict
-    return times(comparison.ratio) + ("" if comparison.differs else ", unsure")
+    return ratio_text(compare_cells(study.baseline, cell), doubt=", unsure")
 
 
 def _chart(subject: ReportData, peers: list[Peer]) -> Chart:
@@ -91,13 +88,11 @@ def _chart(subject: ReportData, peers: list[Peer]) -> Chart:
 def _with_interval(measure: Measure | None) -> TableCell:
     if measure is None:
         return TableCell(NOT_AVAILABLE)
-    bounds = interval(measure.samples)
-    return TableCell(
-        figure(measure.median), f"{figure(bounds[0])} to {figure(bounds[1])}" if bounds else "1 sample"
-    )
+    bounds = " to ".join(map(figure, interval(measure.samples) or ()))
+    return TableCell(figure(measure.median), bounds or "1 sample")
 
 
-def _times(subject: ReportData, cell: Cell) -> list[TableCell | str]:
+def _times(subject: ReportData, cell: Cell) -> TableRow:
     return [
         subject.entry(cell),
         _with_interval(cell.decode_tokens_per_s),
@@ -109,7 +104,7 @@ def _times(subject: ReportData, cell: Cell) -> list[TableCell | str]:
     ]
 
 
-def _peer_times(peer: Peer) -> list[TableCell | str]:
+def _peer_times(peer: Peer) -> TableRow:
     name = TableCell(short(peer.name), model_title(peer.model), model_labels(peer.model))
     prompt = available(median_of(peer.prompt_tokens_per_s))
     return [name, _with_interval(peer.decode_tokens_per_s), *[NOT_AVAILABLE] * 3, prompt, NOT_AVAILABLE]
@@ -119,7 +114,7 @@ def _samples(subject: ReportData) -> Table:
     def written(measure: Measure | None) -> str:
         return "; ".join(map(figure, measure.samples)) if measure else NOT_AVAILABLE
 
-    rows: list[list[TableCell | str]] = []
+    rows: list[TableRow] = []
     for cell in subject.cells:
         measures = cell.decode_tokens_per_s, cell.first_token_s, cell.prompt_tokens_per_s, cell.load_s
         rows.append([subject.entry(cell), *map(written, measures)])
@@ -135,10 +130,9 @@ def _warnings(result: Result) -> Iterator[Element]:
     for kind, warnings in kinds.items():
         names = listed(quoted(name) for name, _text in warnings)
         name, text = warnings[0]
-        example = f"In {quoted(name)}: " if any(other != text for _name, other in warnings) else ""
-        boxes.append(
-            Item(f"{kind} in {names}.", example + (text if example else capital(text)), tone="caution")
-        )
+        differ = any(other != text for _name, other in warnings)
+        example = f"In {quoted(name)}: {text}" if differ else capital(text)
+        boxes.append(Item(f"{kind} in {names}.", example, tone="caution"))
     yield Heading("Warnings")
     yield Items("notices", boxes)
     if any(len({text for _name, text in warnings}) > 1 for warnings in kinds.values()):
@@ -148,8 +142,7 @@ def _warnings(result: Result) -> Iterator[Element]:
 
 def _missing(result: Result) -> Iterator[Item]:
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
-    rows: list[Cell | Peer] = [*result.cells, *result.peers]
-    for row in rows:
+    for row in result.cells + result.peers:
         if row.status != "ok":
             names[row.status, row.reason or "No reason was recorded."].append(row.name)
     for (status, reason), affected in names.items():

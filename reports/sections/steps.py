@@ -1,16 +1,15 @@
 """The waterfall: where a speed-up comes from."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
-from ntbench.reports.analysis.cells import Difference, is_resident, reads_drive, speed_of
+from ntbench.reports.analysis.cells import LOSSY, Difference, is_resident, reads_drive, speed_of
 from ntbench.reports.analysis.waterfall import Waterfall, WaterfallStep, side_steps, waterfalls
 from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_steps
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import Row
-from ntbench.reports.document import Element, Folded, Heading, Paragraph, Table, TableCell, joined
+from ntbench.reports.document import Element, Folded, Heading, Paragraph, Table, TableCell, TableRow, joined
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.stats import Comparison
 from ntbench.reports.wording import capital, figure, quoted, ratio_text, short, speed, times
@@ -43,18 +42,15 @@ def steps(subject: ReportData) -> Iterator[Element]:
 def _fill(step: WaterfallStep) -> theme.Fill:
     if not step.attributed:
         return _MIXED
-    if step.changes[0] in (Difference.QUANT, Difference.SKIP):
+    if step.changes[0] in LOSSY:
         return theme.LOSSY
     return _NOISE if step.comparison.verdict == "no difference" else theme.EXACT
 
 
 def _consequence(step: WaterfallStep) -> str:
     if reads_drive(step.before) and not reads_drive(step.after):
-        return (
-            ""
-            if is_resident(step.after) and Difference.TIERS in step.changes
-            else "the drive is no longer read"
-        )
+        obvious = is_resident(step.after) and Difference.TIERS in step.changes
+        return "" if obvious else "the drive is no longer read"
     return f"{figure(step.after.tokens_per_pass)} tokens a pass" if Difference.DRAFT in step.changes else ""
 
 
@@ -68,7 +64,9 @@ def _chart(subject: ReportData, fall: Waterfall, name: str) -> Chart:
     bars = [Bar(subject.row(first, speed(start)), theme.BASELINE, start)]
     for step in fall.steps:
         after = speed_of(step.after)
-        detail = joined(*map(str.upper, subject.row_labels(step.after)), step.setting, _consequence(step))
+        detail = joined(
+            *map(str.upper, subject.row_labels[step.after.name]), step.setting, _consequence(step)
+        )
         row = Row(capital(step.cause), detail, times(step.comparison.ratio), _remark(step.comparison, after))
         bars.append(Bar(row, _fill(step), after, speed_of(step.before)))
     total = Row("Total", short(last.name), times(fall.total.ratio), _remark(fall.total, speed_of(last)), True)
@@ -83,17 +81,16 @@ def _chart(subject: ReportData, fall: Waterfall, name: str) -> Chart:
 
 
 def _table(subject: ReportData, shown: list[WaterfallStep], total: Comparison | None = None) -> Table:
-    rows: list[list[TableCell | str]] = [
+    rows: list[TableRow] = [
         [
             TableCell(capital(step.cause), joined(step.setting, _consequence(step))),
-            replace(subject.entry(step.before), detail=speed(speed_of(step.before))),
-            replace(subject.entry(step.after), detail=speed(speed_of(step.after))),
+            subject.entry(step.before, speed(speed_of(step.before))),
+            subject.entry(step.after, speed(speed_of(step.after))),
             ratio_text(step.comparison),
         ]
         for step in shown
     ]
     if total:
-        rows.append(
-            ["Total", subject.entry(shown[0].before), subject.entry(shown[-1].after), ratio_text(total)]
-        )
+        ends = map(subject.entry, (shown[0].before, shown[-1].after))
+        rows.append(["Total", *ends, ratio_text(total)])
     return Table(["Change", "From", "To", "Ratio"], rows, numeric=False)

@@ -13,7 +13,7 @@ from ntbench.reports.analysis.cells import (
     setting_in_words,
 )
 from ntbench.reports.analysis.labels import labels_of, row_labels
-from ntbench.reports.analysis.study import Study, distinct, measured, studies
+from ntbench.reports.analysis.study import distinct, measured, studies
 from ntbench.reports.charts.rows import Row
 from ntbench.reports.document import TableCell, joined
 from ntbench.reports.result import Cell, Result
@@ -25,21 +25,13 @@ class ReportData:
         self.result = result
         self.cells = measured(result)
         self.studies = studies(result)
-        self._studies = {cell.name: study for study in self.studies for cell in study.cells}
-        self._row_labels = row_labels(result)
-
-    @property
-    def main(self) -> Study | None:
-        return self.studies[0] if self.studies else None
-
-    def study_of(self, cell: Cell) -> Study | None:
-        return self._studies.get(cell.name)
+        self.main = self.studies[0] if self.studies else None
+        self.study_of = {cell.name: study for study in self.studies for cell in study.cells}
+        self.row_labels = row_labels(result)
+        self._varying = {change for cell in self.cells for change in changes(self.cells[0], cell)}
 
     def labels(self, cells: Iterable[Cell] | None = None) -> list[str]:
-        return labels_of(self.result, self.cells if cells is None else cells)
-
-    def row_labels(self, cell: Cell) -> list[str]:
-        return self._row_labels[cell.name]
+        return labels_of(self.result, cells)
 
     @cached_property
     def featured(self) -> list[Cell]:
@@ -48,10 +40,6 @@ class ReportData:
         chosen = [main.baseline, main.best_plain, main.fastest, main.best] if main else []
         streamed = [cell for cell in self.cells if cell.source in ("direct", "nvme") and reads_drive(cell)]
         return distinct([*chosen, *streamed, *self.cells])[:3]
-
-    @cached_property
-    def _varying(self) -> set[Difference]:
-        return {change for cell in self.cells for change in changes(self.cells[0], cell)}
 
     def describe(self, cell: Cell) -> str:
         """The cell's settings, leaving out those that all cells share."""
@@ -66,9 +54,12 @@ class ReportData:
         settings = (setting_in_words(cell, change) for change, wanted in shown.items() if wanted)
         return joined(placement_in_words(cell), source, *settings)
 
-    def entry(self, cell: Cell) -> TableCell:
-        return TableCell(short(cell.name, LONG_NAME), labels=self.row_labels(cell))
+    def name(self, cell: Cell) -> str:
+        return joined(short(cell.name), labels=self.row_labels[cell.name])
+
+    def entry(self, cell: Cell, detail: str = "") -> TableCell:
+        return TableCell(short(cell.name, LONG_NAME), detail, self.row_labels[cell.name])
 
     def row(self, cell: Cell, value: str, remark: str = "", detail: str | None = None) -> Row:
         detail = self.describe(cell) if detail is None else detail
-        return Row(cell.name, joined(*map(str.upper, self.row_labels(cell)), detail), value, remark)
+        return Row(cell.name, joined(*map(str.upper, self.row_labels[cell.name]), detail), value, remark)

@@ -18,7 +18,7 @@ from ntbench.reports.charts import theme
 from ntbench.reports.charts.bars import Bar, draw_speeds
 from ntbench.reports.charts.canvas import Chart
 from ntbench.reports.charts.rows import MOST_ROWS, left_out
-from ntbench.reports.document import Element, Paragraph, Table, TableCell, joined
+from ntbench.reports.document import Element, Paragraph, Table, TableCell, TableRow, joined
 from ntbench.reports.result import Cell, ReadTrial, Result
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.verdict import driver_answer, offload_answer
@@ -67,10 +67,8 @@ def drivers(subject: ReportData) -> Iterator[Element]:
         "A staged drive can be read through the kernel's driver, or by DMA from our own. The drive and the "
         f"layout are the same, so the driver is the only change. {answer}"
     )
-    rows = [
-        *(_trial_row(result, trial) for trial in result.ceilings.reads),
-        *(_cell_row(subject, c) for c in cells),
-    ]
+    rows = [_trial_row(result, trial) for trial in result.ceilings.reads]
+    rows += [_cell_row(subject, cell) for cell in cells]
     yield Table(["Trial", "Drive rate", "CPU time per GB", "Decode, tok/s"], rows)
     yield Paragraph(
         "While decoding, CPU time includes all the work of the process, and polling counts as work. "
@@ -84,13 +82,13 @@ def _read_bytes(cell: Cell) -> float:
     return (read.measured or 0) if read and read.planned and (read.measured or 0) >= 1 else 0
 
 
-def _trial_row(result: Result, trial: ReadTrial) -> list[TableCell | str]:
+def _trial_row(result: Result, trial: ReadTrial) -> TableRow:
     labels = drive_labels(result, [trial.drive or ""])
     name = TableCell(f"Reading only: {SOURCE_NAMES[trial.source]}", trial.drive or "", labels)
     return [name, format_rate(trial.bytes_per_s.median), available(trial.cpu_s_per_gb, duration), ""]
 
 
-def _cell_row(subject: ReportData, cell: Cell) -> list[TableCell | str]:
+def _cell_row(subject: ReportData, cell: Cell) -> TableRow:
     read_bytes, cpu_s = _read_bytes(cell), cell.cpu_s_per_token
     return [
         TableCell(cell.name, SOURCE_NAMES[cell.source], subject.labels([cell])),

@@ -22,7 +22,7 @@ DIRECT = gpu_cell("direct", 1, tiered=False)
 
 
 def finding(result, title):
-    return {found.title: found.text for found in findings(result)}[title]
+    return findings(result)[title]
 
 
 def projected(cell, *others):
