@@ -68,7 +68,7 @@ def _check_limits(text: str) -> None:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
-    # What was never closed is noticed far below the line that opened it.
+    # PyYAML notices an unclosed bracket or quote far below the line that opened it.
     unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
     mark = (error.context_mark if unclosed else None) or error.problem_mark
     line = mark.line + 1 if mark else 1

@@ -10,7 +10,7 @@ MAX_ALIASES = 256
 MAX_DEPTH = 8
 MAX_CELLS = 256
 MAX_REPEATS = 100
-MIN_TOKENS = 3  # the prompt's, one that settles the pipeline, and one that is timed
+MIN_TOKENS = 3  # one from the prefill, one to fill the pipeline, and one that is timed
 MAX_TOKENS = 2000
 
 Source = Literal["mmap", "mmap-advised", "direct", "staged", "nvme"]

@@ -90,7 +90,7 @@ def name(text: str) -> str:
 
 def prose(text: str) -> str:
     if re.search("[\ud800-\udfff]", text):
-        raise InputError("an escape names half a character.", "Type the character itself.")
+        raise InputError("an escape names a lone surrogate, not a character.", "Type the character itself.")
     return text
 
 

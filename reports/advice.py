@@ -12,7 +12,7 @@ from ntbench.reports.wording import figure, listed, percent, quoted, sentence, s
 # Below this share of the roofline, a pass spends most of its time on something else.
 _NEAR_THE_LIMIT = 0.5
 _CLOSE_BEHIND = 0.8
-# A budget under this share of the machine's memory stands for a smaller machine.
+# A budget under this share of the machine's memory simulates a smaller machine.
 _SMALL_BUDGET = 0.6
 _SMALLEST_GAIN = percent(WORTH_BUYING - 1)
 
@@ -22,10 +22,10 @@ def bottleneck(study: Study) -> Iterator[str]:
     if cell.roofline is None or cell.roofline_fraction is None:
         return
     stage, share = STAGE_NAMES[cell.roofline.bottleneck], percent(cell.roofline_fraction)
-    yield f"The {stage} sets the limit for {quoted(cell.name)}, which reaches {share} of it."
+    yield f"{quoted(cell.name)} reaches {share} of the speed that {stage} bandwidth allows."
     for other, seconds in cell.roofline.stage_s.items():
         if other != cell.roofline.bottleneck and seconds > _CLOSE_BEHIND * cell.roofline.pass_s:
-            yield f"The {STAGE_NAMES[other]} is close behind, and would soon be the next limit."
+            yield f"The next bottleneck, {STAGE_NAMES[other]} bandwidth, is close behind."
     if cell.roofline_fraction < _NEAR_THE_LIMIT:
         yield "Most of its time goes elsewhere: to arithmetic, or to stages that wait for each other."
 
@@ -38,7 +38,7 @@ def what_to_buy(result: Result, study: Study) -> Iterator[str]:
     if options[0].ratio >= WORTH_BUYING:
         yield from _ranking(study, cell, options)
     else:
-        yield f"No single upgrade of drive, link or memory is projected to gain {_SMALLEST_GAIN}."
+        yield f"No single upgrade of drive, PCIe or memory is projected to gain {_SMALLEST_GAIN}."
     if is_resident(cell) and cell.settings.backend == "cuda":
         yield "The model fits, so only a faster GPU would help."
     yield from _caveats(result, cell)
@@ -49,7 +49,7 @@ def _ranking(study: Study, cell: Cell, options: list[Projection]) -> Iterator[st
     twin = study.resident_twin(cell)
     if twin and study.is_limit(twin):
         yield "This model fits, and needs nothing."
-        yield f"For a larger one split the same way, buy {first.part}: a projected {times(first.ratio)}."
+        yield f"For a larger model split the same way, buy {first.part}: a projected {times(first.ratio)}."
     else:
         yield (
             f"Buy {first.part} ({first.amount}): {quoted(cell.name)} is projected to go from "
@@ -69,8 +69,8 @@ def _caveats(result: Result, cell: Cell) -> Iterator[str]:
     }
     spare = [name for name, (used, held) in memories.items() if used and held and used < _SMALL_BUDGET * held]
     if spare:
-        yield f"That is for a machine of the budgets' size: this one has {listed(spare)} to spare."
+        yield f"That is for a machine with only the budgeted memory: this one has {listed(spare)} to spare."
     if settings.backend == "cpu" and (cell.roofline_fraction or 1) < _NEAR_THE_LIMIT:
-        yield "So far below the roofline, more or faster cores may help as much."
+        yield "The cell is far below its roofline, so more or faster CPU cores may help as much."
     if reads_drive(cell) and (labels := drive_labels(result, cell.drives)):
-        yield f"This rests on the rate of the {listed(labels)}."
+        yield f"This advice depends on the bandwidth of the {listed(labels)}."

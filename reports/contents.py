@@ -1,4 +1,4 @@
-"""The order of a report's parts and sections."""
+"""The order of a report's chapters and sections."""
 
 import re
 from collections.abc import Sequence

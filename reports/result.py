@@ -21,7 +21,7 @@ def _encodable(value: object) -> object:
 
 
 def _whole(value: object) -> object:
-    """Some tools write every number with a point."""
+    """Some tools write 1 as 1.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -119,6 +119,8 @@ class ReadTrial(Record):
 
 
 class Ceilings(Record):
+    """Measured bandwidths. The link is PCIe."""
+
     drive_bytes_per_s: Positive | None = None
     ram_bytes_per_s: Positive | None = None
     link_bytes_per_s: Positive | None = None
@@ -132,10 +134,10 @@ class ModelFacts(Record):
     architecture: Text = ""
     quant: Text = ""  # "Q4_K_M"
     layers: Count | None = None
-    parameters: Count | None = None  # with architecture and layers, tells two quantizations of one model
+    parameters: Count | None = None  # with architecture and layers, matches two quantizations of one model
     size_bytes: Count | None = None
     synthetic: bool = False
-    full_layers: Count | None = None  # the shape's own count, where the file was made with fewer
+    full_layers: Count | None = None  # the real model's count, where the file was made with fewer
 
 
 class SettingsRecord(Record):
@@ -155,18 +157,18 @@ class SettingsRecord(Record):
 
 
 class TierBytes(Record):
-    """Bytes of weights in one pass, by where they lie."""
+    """Bytes of weights in one pass, by tier."""
 
     name: Text = ""  # in a placement map: "0", "1"... for layers, and "output"
     vram: Count = 0
     ram: Count = 0
-    cpu: Count = 0  # in RAM beside a GPU, and multiplied there
+    cpu: Count = 0  # in RAM and computed on the CPU, in a GPU run
     drive: Count = 0
     skipped: Count = 0
 
 
 class RooflineRecord(Record):
-    """The least time that one pass can take on the measured ceilings."""
+    """The least time that one pass can take at the measured bandwidths."""
 
     stage_s: dict[Stage, Amount]
     bottleneck: Stage
@@ -312,7 +314,7 @@ class Result(Record):
     token_check: TokenCheck = TokenCheck()
     notes: Few[Text] = ()  # facts about the whole run, such as a fall-back to a synthetic model
     warnings: Few[Text] = ()
-    machine_key: Text = ""  # a hash of the hardware's kind, by which `--resume` knows the machine
+    machine_key: Text = ""  # a hash of the hardware's models, so that `--resume` can check the machine
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

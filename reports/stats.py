@@ -58,8 +58,8 @@ def percentile(values: Sequence[float], percent: float) -> float | None:
 def compare(before: Sequence[float], after: Sequence[float]) -> Comparison:
     """Whether the speeds `after` differ from the speeds `before` by more than their noise.
 
-    A rank test can never tell with 3 samples a side, and a plain t-test is blinded by one stall. So the
-    t-test is tried twice: on all samples, and without the slowest third, where stalls end up.
+    A rank test can never reach significance with 3 samples a side, and one stall can hide a gap from a
+    t-test. So the t-test runs twice: on all samples, and without the slowest third, which holds the stalls.
     """
     ratio = statistics.median(after) / statistics.median(before)
     if min(len(before), len(after)) < MIN_SAMPLES:

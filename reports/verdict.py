@@ -1,4 +1,4 @@
-"""The verdict in plain words. Every ratio in it is between cells that differ in the ways that it names."""
+"""The verdict in plain words. Each ratio names every way in which its two cells differ."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -28,6 +28,7 @@ from ntbench.reports.stats import compare
 from ntbench.reports.wording import against, figure, listed, percent, quoted, sentence, short, speed, times
 
 _OTHER_STUDIES = 3
+_IO = (Difference.SOURCE, Difference.DRIVE)
 
 
 def verdict(result: Result) -> list[str]:
@@ -56,13 +57,13 @@ def findings(result: Result) -> dict[str, str]:
         "The I/O path alone": _io_path(study),
         "What limits it": bottleneck(study),
         "What to buy": what_to_buy(result, study),
-        "Speed at a price": _lossy(study),
+        "Trading quality for speed": _lossy(study),
         "Speculation": _speculation(study),
         "Why not just use the CPU?": offload_answer(study),
         "The userspace NVMe driver": driver_answer(result, study),
         "If the model fits": _resident(study),
         "Other programs": _peers(result, study),
-        "The control": _control(study),
+        "The same settings twice": _control(study),
         "Other models and prompts": _others(study, found[1:]),
     }
     return {title: text for title, sentences in answers.items() if (text := " ".join(sentences))}
@@ -101,14 +102,15 @@ def _split(study: Study) -> Iterator[str]:
     fall = waterfall(study, study.best)
     if fall is None or fall.total.verdict == "no difference":
         return
-    shares = []
+    causes, shares = [], []
     for cause, group in groupby(fall.steps, key=lambda step: step.cause):
         steps = list(group)
         whole = compare_cells(steps[0].before, steps[-1].after)
         doubt = " (within the noise)" if whole.verdict == "no difference" else ""
-        article = "the " if steps[0].changes[0] in (Difference.SOURCE, Difference.DRIVE) else ""
-        shares.append(f"{times(whole.ratio)} from {article}{cause}{doubt}")
-    yield f"The {times(fall.total.ratio)} of {quoted(study.best.name)} is {listed(shares)}."
+        causes.append(f"the {cause}" if steps[0].changes[0] in _IO else cause)
+        shares.append(f"{times(whole.ratio)} from {causes[-1]}{doubt}")
+    total = f"{quoted(study.best.name)} is {against(fall.total, study.baseline_name)}"
+    yield f"{total}: {listed(shares)}." if shares[1:] else f"{total}, because of {causes[0]}."
     if not fall.total.differs:
         yield "There are too few repeats to tell these ratios from noise."
     if reads_drive(study.baseline) and not reads_drive(study.best):
@@ -136,7 +138,7 @@ def _lossy(study: Study) -> Iterator[str]:
     yield _damage(study, cell)
     against_best = compare_cells(study.best, cell).verdict
     if not study.is_lossy(study.best) and against_best in ("slower", "no difference"):
-        yield f"It is not measurably faster than {quoted(study.best.name)}, which loses nothing."
+        yield f"It is not measurably faster than {quoted(study.best.name)}, which keeps the output."
     if reads_drive(study.baseline) and not reads_drive(cell):
         yield "It reads nothing from the drive, so it says nothing about the drive."
 
@@ -144,9 +146,9 @@ def _lossy(study: Study) -> Iterator[str]:
 def _damage(study: Study, cell: Cell) -> str:
     quality = cell.quality
     if cell.model.synthetic:
-        return "What that costs cannot be measured on a synthetic model."
+        return "The loss of quality cannot be measured on a synthetic model."
     if quality is None or quality.top1 is None or not (cell.skip or study.shares_reference(cell)):
-        return "What that costs in quality was not measured."
+        return "The loss of quality was not measured."
     reference = "the full model"
     if not study.shares_reference(cell):
         reference = f"its own {short(cell.model.quant, 20)} file with nothing skipped"
@@ -168,7 +170,7 @@ def _speculation(study: Study) -> Iterator[str]:
         if drafted.model.synthetic:
             yield "How often a draft is right on random weights says nothing about a real model."
         else:
-            yield "The draft leaves the output as it is; its gain depends on the prompt."
+            yield "Speculation does not change the output. Its gain depends on the prompt."
 
 
 def offload_answer(study: Study) -> Iterator[str]:
@@ -176,7 +178,7 @@ def offload_answer(study: Study) -> Iterator[str]:
     if not pairs:
         return
     streamed = pairs[0][0]
-    ways = {"cpu": "Multiplying it on the CPU, where it lies,", "auto": "Splitting it between GPU and CPU"}
+    ways = {"cpu": "Computing it on the CPU instead", "auto": "Splitting it between GPU and CPU"}
     yield f"Uploading the RAM tier to the GPU gives {speed(speed_of(streamed))} ({quoted(streamed.name)})."
     for other in {cell.settings.offload: cell for first, cell in pairs if first is streamed}.values():
         ratio = against(compare_cells(streamed, other), "uploading")
@@ -191,11 +193,12 @@ def driver_answer(result: Result, study: Study) -> Iterator[str]:
     kernel, ours = trial
     ratio = against(compare_cells(kernel, ours), "direct I/O through the kernel")
     if Difference.DRIVE in changes(kernel, ours):
-        yield f"NVMe-direct is {ratio}, but on another drive. A “staged” cell would tell driver from drive."
+        yield f"NVMe-direct is {ratio}, but on another drive."
+        yield "Add a “staged” cell to compare the two drivers on the same drive."
     else:
         yield f"On the same drive and layout, NVMe-direct is {ratio}."
     if labels := drive_labels(result, ours.drives):
-        yield f"That is on the {listed(labels)}, and says nothing about a real one."
+        yield f"That was measured on the {listed(labels)}, and says nothing about a real one."
 
 
 def _resident(study: Study) -> Iterator[str]:
@@ -218,7 +221,7 @@ def _peers(result: Result, study: Study) -> Iterator[str]:
                 f"On the same {short(peer.model.quant, 20)} file, {name} runs at {speed(theirs.median)}; "
                 f"{quoted(ours.name)} is {against(compare(theirs.samples, decode(ours).samples), name)}."
             )
-            yield f"Its budgets: {short(peer.budgets or 'not recorded', 200).rstrip('.')}."
+            yield f"Its memory limits: {short(peer.budgets or 'not recorded', 200).rstrip('.')}."
 
 
 def _control(study: Study) -> Iterator[str]:

@@ -17,7 +17,7 @@ SOURCE_NAMES: dict[Source, str] = {
     "staged": "direct I/O, staged drive",
     "nvme": "NVMe-direct",
 }
-STAGE_NAMES: dict[Stage, str] = {"drive": "drive", "link": "PCIe link", "vram": "VRAM", "ram": "RAM"}
+STAGE_NAMES: dict[Stage, str] = {"drive": "drive", "link": "PCIe", "vram": "VRAM", "ram": "RAM"}
 
 
 class Difference(Enum):
@@ -93,7 +93,7 @@ def same_file(one: ModelFacts, other: ModelFacts) -> bool:
     return one == other
 
 
-def _shape(model: ModelFacts) -> tuple[object, ...]:
+def _base_model(model: ModelFacts) -> tuple[object, ...]:
     return model.architecture, model.layers, model.parameters or model.name, model.synthetic
 
 
@@ -116,10 +116,10 @@ def _drive(cell: Cell) -> tuple[object, ...]:
 
 
 def changes(one: Cell, other: Cell) -> list[Difference]:
-    """How a cell would be read does not count where it reads nothing."""
+    """The source and the drive count only if both cells read from a drive."""
     both_read = reads_drive(one) and reads_drive(other)
     other_file = not same_file(one.model, other.model)
-    requantized = _shape(one.model) == _shape(other.model) and one.model.quant != other.model.quant
+    requantized = _base_model(one.model) == _base_model(other.model) and one.model.quant != other.model.quant
     differs = {
         Difference.SOURCE: both_read and _io_path(one) != _io_path(other),
         Difference.DRIVE: both_read and _drive(one) != _drive(other),
@@ -142,7 +142,7 @@ def model_title(model: ModelFacts) -> str:
 
 
 def placement_in_words(cell: Cell) -> str:
-    """ "25% in VRAM and 75% on the drive"."""
+    """Such as "25% in VRAM and 75% on the drive"."""
     tiers = cell.tier_bytes
     if tiers is None or not pass_bytes(tiers):
         return ""
@@ -157,7 +157,7 @@ def budgets_in_words(cell: Cell) -> str:
 
 
 def setting_in_words(cell: Cell, change: Difference) -> str:
-    """The cell's side of a change."""
+    """The cell's value for the setting that differs, such as "direct I/O"."""
     settings = cell.settings
     method = f" by {short(settings.skip_method, 20)}" if settings.skip_method else ""
     offloads = {"stream": "RAM tier uploaded", "cpu": "RAM tier on the CPU", "auto": "RAM tier split"}

@@ -8,7 +8,7 @@ from ntbench.reports.analysis.labels import CACHED, EMULATED, MISMATCH, labels_o
 from ntbench.reports.result import Cell, Result
 from ntbench.reports.wording import short
 
-# The drive and the number of cores are what a reviewer sets side by side.
+# These may differ, since they are the hardware being compared.
 _HARDWARE = (Difference.DRIVE, Difference.THREADS)
 
 
@@ -22,7 +22,7 @@ class LabelledResult:
 
 
 def obstacles(first: LabelledResult, other: LabelledResult, one: Cell, two: Cell) -> list[str]:
-    """Why a ratio of these two cells' speeds would not be a ratio of hardware."""
+    """What besides the hardware could explain a gap between these two cells."""
     found = [_difference(one, two, change) for change in changes(one, two) if change not in _HARDWARE]
     if reads_drive(one) != reads_drive(two) and one.source != two.source:
         found.append(_difference(one, two, Difference.SOURCE))
@@ -36,18 +36,18 @@ def _difference(one: Cell, two: Cell, change: Difference) -> str:
     first, second = (setting_in_words(cell, change) for cell in (one, two))
     if first == second:
         return "another model file" if change is Difference.MODEL else f"other settings for {change.value}"
-    return f"{change.value} ({second}, against {first})"
+    return f"{change.value} ({second}, not {first})"
 
 
 def cautions(first: LabelledResult, other: LabelledResult) -> Iterator[str]:
     """What differs between two whole runs, besides the hardware."""
     one, two = first.result, other.result
     if one.ntbench_version != two.ntbench_version:
-        versions = f"{short(two.ntbench_version)}, against {short(one.ntbench_version)}"
+        versions = f"{short(two.ntbench_version)}, not {short(one.ntbench_version)}"
         yield f"It ran another version of ntbench ({versions})."
     if one.profile.name != two.profile.name:
-        yield f"It ran another profile ({short(two.profile.name)}, against {short(one.profile.name)})."
+        yield f"It ran another profile ({short(two.profile.name)}, not {short(one.profile.name)})."
     elif one.profile.text != two.profile.text:
         yield "Its profile has the same name but other contents."
     if (one.host.os, one.host.kernel) != (two.host.os, two.host.kernel):
-        yield "It ran on another system or kernel, which matters most to mmap."
+        yield "It ran on another operating system or kernel, which matters most to mmap."

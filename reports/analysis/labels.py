@@ -1,4 +1,4 @@
-"""The labels that must stand beside a figure wherever it is shown."""
+"""Caveats, such as "virtual drive", that are shown beside every figure they apply to."""
 
 from collections.abc import Iterable
 
@@ -22,10 +22,10 @@ MEANINGS = {
     MISMATCH: "Cells that must give the same tokens did not. Do not publish these figures.",
     UNFINISHED: "The run stopped early. Adding --resume to the same command finishes it.",
     SYNTHETIC: "The weights are random. Speeds are real; the text and its quality mean nothing.",
-    SHORTENED: "The model has fewer layers than its namesake, so it is faster than the whole one would be.",
-    EMULATED: "Software played the drive. Its figures show that the code works, not how fast a drive is.",
+    SHORTENED: "The model has fewer layers than the real one, so it runs faster than that would.",
+    EMULATED: "The drive is emulated. Its figures show that the code works, not how fast a drive is.",
     VIRTUAL: "A hypervisor serves the drive and may cache it. Its figures are not those of a real SSD.",
-    CACHED: "A cell read less from the drive than its plan. It is shown, but no conclusion rests on it.",
+    CACHED: "A cell read less from the drive than planned. It is shown, but the verdict ignores it.",
     FEW_SAMPLES: f"With fewer than {MIN_SAMPLES} repeats, a ratio cannot be told from noise.",
 }
 
@@ -40,7 +40,7 @@ def model_labels(model: ModelFacts) -> list[str]:
 
 
 def drive_labels(result: Result, names: Iterable[str]) -> list[str]:
-    """Where no known drive is named, any of the machine's may have been read."""
+    """If no name matches a known drive, assume that any of the machine's drives was read."""
     wanted = set(names)
     drives = [drive for drive in result.host.drives if drive.name in wanted] or result.host.drives
     kinds = {drive.kind for drive in drives}
@@ -62,7 +62,7 @@ def labels_of(result: Result, cells: Iterable[Cell] | None = None) -> list[str]:
 
 
 def row_labels(result: Result) -> dict[str, list[str]]:
-    """By cell name. A row leaves out what holds for every cell, which its table or chart carries."""
+    """By cell name. Labels that apply to every cell are left to the table's or chart's title."""
     cells = measured(result)
     labels = {cell.name: _cell_labels(result, cell) for cell in cells}
     common = {SYNTHETIC, SHORTENED, FEW_SAMPLES}.intersection(*labels.values())
@@ -71,7 +71,7 @@ def row_labels(result: Result) -> dict[str, list[str]]:
 
 
 def warnings_by_kind(result: Result) -> dict[str, list[tuple[str, str]]]:
-    """A warning begins with its kind, as in "Swapping: ...". Each kind has its cells' names and the rest."""
+    """(cell name, text) pairs for each kind. A warning begins with its kind, as in "Swapping: ..."."""
     kinds: dict[str, list[tuple[str, str]]] = {}
     for row in result.cells + result.peers:
         for warning in row.warnings:

@@ -9,8 +9,8 @@ from ntbench.reports.analysis.study import Study
 from ntbench.reports.result import Cell, RooflineRecord, Stage, TierBytes
 
 WORTH_BUYING = 1.05
-_NEARLY_DOUBLE = 1.05  # a tier of half the weights is a few rows short of half
-PARTS = ("a faster drive", "a wider PCIe link", "more RAM", "more VRAM", "faster RAM")
+_NEARLY_DOUBLE = 1.05  # a tier meant for half the weights holds a few rows less than half
+PARTS = ("a faster drive", "more PCIe bandwidth", "more RAM", "more VRAM", "faster RAM")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def projections(study: Study, cell: Cell) -> list[Projection]:
     found = []
     for upgrade in _upgrades(cell, tiers, on_gpu):
         share = max(_roofline_share(roofline, tiers, upgrade, on_gpu), 1e-6)
-        # A faster part shortens only the time at its limit. Fewer bytes also shorten the time lost on them.
+        # More bandwidth shortens only the roofline's part of a pass. Moving fewer bytes shortens all of it.
         ratio = 1 / (1 - at_limit * (1 - share)) if upgrade.doubled else 1 / share
         if twin and upgrade.doubled != "ram":
             most = max(1, speed_of(twin) / speed_of(cell))
@@ -69,29 +69,29 @@ def _roofline_share(roofline: RooflineRecord, tiers: TierBytes, upgrade: _Upgrad
 
 
 def _upgrades(cell: Cell, tiers: TierBytes, on_gpu: bool) -> Iterator[_Upgrade]:
-    drive, link, more_ram, more_vram, faster_ram = PARTS
+    drive, pcie, more_ram, more_vram, faster_ram = PARTS
     in_ram = tiers.ram + tiers.cpu
-    yield _Upgrade(drive, "twice the rate", tiers, "drive")
+    yield _Upgrade(drive, "twice the bandwidth", tiers, "drive")
     added = _growth(cell.settings.ram_bytes or in_ram, tiers.drive)
     yield _Upgrade(more_ram, _amount(added), _placed(tiers, tiers.vram, in_ram + added))
     if on_gpu:
-        yield _Upgrade(link, "twice the rate", tiers, "link")
+        yield _Upgrade(pcie, "twice the bandwidth", tiers, "link")
         added = _growth(cell.settings.vram_bytes or tiers.vram, in_ram + tiers.drive)
         left_in_ram = min(in_ram, in_ram + tiers.drive - added)
         yield _Upgrade(more_vram, _amount(added), _placed(tiers, tiers.vram + added, left_in_ram))
     if tiers.cpu or not on_gpu:
-        yield _Upgrade(faster_ram, "twice the rate", tiers, "ram")
+        yield _Upgrade(faster_ram, "twice the bandwidth", tiers, "ram")
 
 
 def _growth(size_bytes: int, slower_bytes: int) -> int:
-    """A tier doubles, as far as there are weights to fill it. An empty one takes half of them."""
+    """Bytes added by doubling a tier, at most those in slower tiers. An empty tier gets half of those."""
     if slower_bytes <= size_bytes * _NEARLY_DOUBLE:
         return slower_bytes
     return size_bytes or slower_bytes // 2
 
 
 def _amount(added_bytes: int) -> str:
-    return f"+{format_size(added_bytes)}" if added_bytes else "nothing left to hold"
+    return f"+{format_size(added_bytes)}" if added_bytes else "no weights left to add"
 
 
 def _placed(tiers: TierBytes, vram: int, in_ram: int) -> TierBytes:

@@ -1,4 +1,4 @@
-"""Groups a result's cells by the work that they do, and finds the ones that a verdict rests on."""
+"""Groups a result's cells by the work that they do, and picks the ones that the verdict quotes."""
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
@@ -49,12 +49,12 @@ class Study:
         return cell.skip > 0 or not same_file(cell.model, self.baseline.model)
 
     def is_limit(self, cell: Cell) -> bool:
-        """Whether the cell merely shows the speed of a model that fits, beside others that stream it."""
+        """Whether the cell holds the whole model in memory, as an upper bound for cells that stream it."""
         return is_resident(cell) and is_unlimited(cell) and not is_unlimited(self.baseline)
 
     @cached_property
     def contenders(self) -> list[Cell]:
-        """Random weights repeat themselves, so a draft's success on them is an accident."""
+        """The cells that may be called fastest. Random weights repeat tokens, which flatters a draft."""
         fair = [cell for cell in self.cells if not (cell.draft and cell.model.synthetic)]
         return [cell for cell in fair if not self.is_limit(cell)] or [self.baseline]
 
@@ -70,7 +70,7 @@ class Study:
 
     @property
     def best_plain(self) -> Cell:
-        """As `best`, with one token a pass: the cell that shows the hardware."""
+        """As `best`, without speculation, so that its speed reflects the hardware alone."""
         plain = (cell for cell in self.contenders if not self.is_lossy(cell) and not cell.draft)
         return fastest_of(plain) or self.baseline
 
@@ -96,7 +96,7 @@ class Study:
 
     @property
     def offload_pairs(self) -> list[tuple[Cell, Cell]]:
-        """Each cell that uploads its RAM tier, with a twin in which the CPU multiplies some or all of it."""
+        """Pairs of a cell that uploads its RAM tier and one that computes some or all of it on the CPU."""
         return [pair for pair in self.pairs(Difference.OFFLOAD) if pair[0].settings.offload == "stream"]
 
     @cached_property

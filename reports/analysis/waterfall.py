@@ -55,7 +55,7 @@ class Waterfall:
 
 
 def waterfalls(study: Study) -> list[Waterfall]:
-    """To the fastest cell, then to the fastest that skips nothing or changes nothing, if not on the way."""
+    """To the fastest cell, the fastest with no skip, and the fastest with the same output, each once."""
     found: list[Waterfall] = []
     unskipped = fastest_of(cell for cell in study.contenders if not cell.skip) or study.best
     for target in (study.fastest, unskipped, study.best):
@@ -73,7 +73,7 @@ def waterfall(study: Study, target: Cell) -> Waterfall | None:
 
 
 def side_steps(study: Study, shown: list[Cell]) -> list[WaterfallStep]:
-    """For each cell that no waterfall passes, its one change from a cell nearer to the baseline."""
+    """For each cell in no waterfall, the single change that leads to it from nearer the baseline."""
     by_distance = sorted(study.cells, key=lambda cell: len(changes(study.baseline, cell)))
     steps = []
     for index, cell in enumerate(by_distance):
@@ -90,7 +90,7 @@ def side_steps(study: Study, shown: list[Cell]) -> list[WaterfallStep]:
 
 
 def _directness(step: WaterfallStep) -> tuple[int, float]:
-    """Prefer the latest change. Tiering starts from the fastest cell, or it would include an I/O path."""
+    """Prefer the last `Difference`. Tiering starts from the fastest cell, to exclude an I/O path's gain."""
     [change] = step.changes
     return list(Difference).index(change), speed_of(step.before) if change is Difference.TIERS else 0
 
@@ -100,7 +100,7 @@ def _step(before: Cell, after: Cell) -> WaterfallStep:
 
 
 def _cheapest_path(study: Study, target: Cell) -> list[Cell]:
-    """Dijkstra's search, among the cells that change nothing that the target leaves alone."""
+    """Dijkstra's search, among cells that differ from the baseline only in I/O or where the target does."""
     allowed = {Difference.SOURCE, Difference.DRIVE, *changes(study.baseline, target)}
     waiting = {cell.name: cell for cell in study.cells if allowed >= set(changes(study.baseline, cell))}
     reached: dict[str, tuple[_Cost, list[Cell]]] = {study.baseline.name: ((0, 0, 0, 0), [study.baseline])}
@@ -117,9 +117,9 @@ def _cheapest_path(study: Study, target: Cell) -> list[Cell]:
 
 
 def _step_cost(baseline: Cell, before: Cell, after: Cell) -> _Cost | None:
-    """Worst first: changes made at once, an I/O path passed over, one more step, a late change made early."""
+    """Penalties, worst first: several changes at once, no I/O step, an extra step, steps out of order."""
     made = changes(before, after)
-    # Leaving the drive and coming back by another path would book that path's gain as tiering.
+    # Leaving the drive and coming back by another path would count that path's gain as tiering.
     if not made or (reads_drive(after) and not reads_drive(before) and before is not baseline):
         return None
     passed_over = reads_drive(before) and not reads_drive(after) and before.source.startswith("mmap")
@@ -128,7 +128,7 @@ def _step_cost(baseline: Cell, before: Cell, after: Cell) -> _Cost | None:
 
 
 def _through_advised_mmap(study: Study, path: list[Cell]) -> list[Cell]:
-    """Show what advice alone gives mmap, so that a new I/O path is not credited with it."""
+    """Insert the mmap-advised cell, so that another I/O path is not credited with the gain of madvise."""
     for index, (before, after) in enumerate(pairwise(path), start=1):
         for cell in study.cells:
             between = changes(before, cell) == [Difference.SOURCE] == changes(cell, after)

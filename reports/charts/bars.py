@@ -35,7 +35,7 @@ def draw_speeds(bars: Sequence[Bar], canvas: Canvas) -> None:
     left = rows.scale_for(speeds, logarithmic)
     dots, whiskers = [], []
     for index, (bar, centre) in enumerate(zip(bars, rows.centres, strict=True)):
-        # A logarithmic scale has no zero, so there a bar's length means nothing: it is only a stem.
+        # A logarithmic scale has no zero, so a bar's length means nothing there: draw it thin.
         rows.bar(index, left, bar.end, bar.fill, BAR / 3 if logarithmic else BAR)
         for order, sample in enumerate(bar.samples, start=1):
             dots.append((sample, centre + BAR * (order / (len(bar.samples) + 1) - 0.5)))

@@ -1,4 +1,4 @@
-"""The placement map: a column for each layer, filled by where its bytes lie."""
+"""The placement map: a column for each layer, filled by the tiers that hold its bytes."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from ntbench.reports.wording import short
 _FILLS = {
     "vram": Fill("VRAM", "navy"),
     "ram": Fill("RAM", "sky"),
-    "cpu": Fill("RAM, multiplied by the CPU", "teal"),
+    "cpu": Fill("RAM, computed on the CPU", "teal"),
     "drive": Fill("Drive", "amber", "\\\\\\"),
     "skipped": Fill("Skipped", "grey", "xxx", hollow=True),
 }

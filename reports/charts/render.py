@@ -85,7 +85,7 @@ def _adapt(element: ElementTree.Element) -> None:
 
 
 def exported(chart: Chart, subject: str, credit: str) -> dict[Literal["svg", "png"], bytes]:
-    """The chart with its title, its subject and its labels, so that it stays honest wherever it is pasted."""
+    """The chart with its title, its subject and its labels, so that its caveats go wherever it is pasted."""
     with _style(chart.name):
         canvas = Canvas(NARROW * 2 if chart.small else WIDE, _EXPORT_MARGIN)
         canvas.paragraph(chart.title, 19, bold=True)

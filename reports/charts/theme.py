@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Charts are drawn in the light colours. In the page each becomes a CSS variable, so light values are unique.
+# Charts are drawn in the light colours. The page swaps each for a CSS variable, so no two may be equal.
 LIGHT_AND_DARK = {
     "paper": ("#ffffff", "#14171c"),
     "panel": ("#f3f5f8", "#1e232b"),

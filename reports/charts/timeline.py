@@ -1,4 +1,4 @@
-"""One pass, with a lane each for reading, uploading and computing."""
+"""One pass, with a row each for reading, uploading and computing."""
 
 from collections.abc import Sequence
 
@@ -64,7 +64,7 @@ def _draw_pass(spans: Sequence[SpanRecord], canvas: Canvas) -> None:
 
 
 def _coarsened(stretches: list[tuple[float, float]], pixel_s: float) -> list[tuple[float, float]]:
-    """Join the stretches that start within two pixels. The busy time stays the same, so the ink is true."""
+    """Join the stretches that start within two pixels, keeping their total length."""
     joined: list[tuple[float, float]] = []
     for start, end in stretches:
         if joined and start - joined[-1][0] < 2 * pixel_s:

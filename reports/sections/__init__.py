@@ -1,1 +1,1 @@
-"""The sections of a report. Each is a function that yields blocks, or nothing if it has no data."""
+"""The sections of a report. Each is a function that yields elements, or nothing if it has no data."""

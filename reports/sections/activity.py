@@ -15,7 +15,7 @@ from ntbench.reports.wording import NOT_AVAILABLE, available, duration, figure, 
 
 # A series of Telemetry: its name, its unit, and the size of that unit.
 _SERIES = {
-    "drive_bytes_per_s": ("Drive rate", "GB/s", 1e9),
+    "drive_bytes_per_s": ("Drive bandwidth", "GB/s", 1e9),
     "cpu_cores_busy": ("CPU load", "cores", 1),
     "gpu_load_percent": ("GPU load", "%", 1),
     "gpu_power_w": ("GPU power", "W", 1),
@@ -24,13 +24,14 @@ _SERIES = {
     "vram_used_bytes": ("VRAM in use", "GiB", GIB),
     "drive_temperature_c": ("Drive temperature", "°C", 1),
 }
+_FILE_NAMES = {"drive_bytes_per_s": "drive-rate"}  # users' scripts know the exported charts by name
 # A field of Cell: its name, and how to write it.
 _TOTALS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cpu_s_per_token": ("CPU time per token", duration),
     "joules_per_token": ("GPU energy per token", lambda joules: f"{figure(joules)} J"),
     "peak_rss_bytes": ("Peak RAM", format_size),
     "peak_vram_bytes": ("Peak VRAM", format_size),
-    "link_under_load": ("PCIe link under load", lambda link: link or NOT_AVAILABLE),
+    "link_under_load": ("PCIe under load", lambda link: link or NOT_AVAILABLE),
 }
 
 
@@ -40,8 +41,8 @@ def timelines(subject: ReportData) -> Iterator[Element]:
     if cells := traced[:3]:
         passes = [(subject.name(cell), cell.timeline) for cell in cells]
         caption = (
-            "A lane that is never idle is the bottleneck; lanes that take turns waste time. Each pass has "
-            "its own time scale, and was traced apart from the timed repeats."
+            "A row that is never idle is the bottleneck. Rows that do not overlap waste time. Each pass has "
+            "its own time scale, and was traced separately from the timed repeats."
         )
         title = "Reading, uploading and computing in one pass"
         yield Chart("timeline", title, caption, subject.labels(cells), partial(draw_timelines, passes))
@@ -52,7 +53,8 @@ def telemetry(subject: ReportData) -> Iterator[Element]:
     labels = subject.labels(subject.featured)
     for field, (name, unit, unit_size) in _SERIES.items():
         if lines := list(_lines(subject, field, unit_size)):
-            file_name, draw = name.lower().replace(" ", "-"), partial(draw_lines, lines)
+            file_name = _FILE_NAMES.get(field, name.lower().replace(" ", "-"))
+            draw = partial(draw_lines, lines)
             charts.append(Chart(file_name, f"{name}, {unit}", "", labels, draw, small=True))
         else:
             missing.append(name)

@@ -1,4 +1,4 @@
-"""What limits each cell, where its weights lie, and what better hardware would give."""
+"""What limits each cell, where its weights are, and what better hardware would give."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -39,7 +39,7 @@ def bottlenecks(subject: ReportData) -> Iterator[Element]:
     for cell in subject.cells:
         if cell.roofline and cell.roofline_fraction is not None:
             stage, limit = cell.roofline.bottleneck, cell.tokens_per_pass / cell.roofline.pass_s
-            detail = f"the {STAGE_NAMES[stage]} allows {speed(limit)}"
+            detail = f"{STAGE_NAMES[stage]} bandwidth allows {speed(limit)}"
             row = subject.row(cell, percent(cell.roofline_fraction), detail=detail)
             fill = Fill(capital(STAGE_NAMES[stage]), _STAGE_COLOURS[stage])
             bars.append(Bar(row, fill, cell.roofline_fraction))
@@ -47,13 +47,13 @@ def bottlenecks(subject: ReportData) -> Iterator[Element]:
     if not bars:
         return
     yield Paragraph(
-        "Every pass moves its weights through a few stages that work side by side. The slowest stage, at the "
-        "rate measured on this machine, sets the roofline. Near 100%, only fewer bytes, more tokens a pass "
-        "or better hardware can help."
+        "Every forward pass moves the weights through a few stages that run in parallel. The roofline is the "
+        "speed that the slowest stage allows, at the bandwidth measured on this machine. Near 100% of it, "
+        "only fewer bytes, more tokens per pass or better hardware can help."
     )
     caption = left_out(len(bars))
     if any(bar.end > 1 for bar in bars):
-        caption += " Above 100%, the stage ran faster than when its ceiling was measured."
+        caption += " Above 100%, the stage ran faster than when its bandwidth was measured."
     title = "Each cell's bottleneck, and its share of the roofline"
     yield Chart("roofline", title, caption, subject.labels(cells), partial(draw_shares, bars[:MOST_ROWS]))
     yield Folded("Least time for each stage, and the bytes read from the drive", _stages(subject, cells))
@@ -89,12 +89,12 @@ def placements(subject: ReportData) -> Iterator[Element]:
         size = format_size(pass_bytes(first.tier_bytes)) if first.tier_bytes else ""
         also = f"also {listed((short(cell.name, 40) for cell in others), limit=3)}" if others else ""
         detail = joined(placement_in_words(first), also)
-        maps.append((Row(first.name, detail, size, "a pass" if size else ""), layers))
+        maps.append((Row(first.name, detail, size, "per pass" if size else ""), layers))
     if not maps:
         return
-    caption = "A column is one layer, and the last is the output head. Its height is shared out by bytes."
+    caption = "A column is one layer, and the last is the output head. Colours show its bytes in each tier."
     caption += left_out(len(sharing), _MOST_MAPS)
-    title = "Where the weights lie"
+    title = "Where the weights are"
     yield Chart("placement", title, caption, subject.labels(), partial(draw_placements, maps))
     rows: list[TableRow] = [
         [subject.entry(cell), *(format_size(getattr(cell.tier_bytes, tier)) for tier in _TIER_NAMES)]
@@ -111,9 +111,9 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
         return
     cell = study.best_plain
     yield Paragraph(
-        "These figures are projected, not measured. Each changes one part and shortens the roofline to "
-        "match. A faster part saves none of the time above the roofline; more memory keeps the cell's "
-        "share of it."
+        "These figures are projected, not measured. Each upgrades one part and recomputes the roofline. "
+        "With a faster part, the time that a pass takes beyond the roofline stays the same. With more "
+        "memory, the cell reaches the same share of the new roofline."
     )
     measured = speed_of(cell)
     bars = [Bar(subject.row(cell, speed(measured), "measured"), Fill("Measured", "blue"), measured)]
@@ -123,7 +123,7 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
         bars.append(Bar(row, Fill("Projected", "blue", "///", hollow=True), option.tokens_per_s))
     title = f"What one upgrade would give {quoted(cell.name)}"
     labels = [PROJECTED, *subject.labels([cell])]
-    caption = "A memory tier is doubled, as far as there are weights to fill it."
+    caption = "More memory means twice as much, or enough for the remaining weights if that is less."
     yield Chart("projections", title, caption, labels, partial(draw_speeds, bars))
     yield Folded("Projections for every cell, in tokens per second", _all_projections(subject))
 

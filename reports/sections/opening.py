@@ -37,7 +37,7 @@ def _tiles(study: Study) -> Iterator[Tile]:
     elif best is not study.baseline:
         yield Tile("Against the baseline", _gain(study.baseline, best), study.baseline_name)
     if plain.roofline and plain.roofline_fraction is not None:
-        limit = f"set by the {STAGE_NAMES[plain.roofline.bottleneck]}"
+        limit = f"set by {STAGE_NAMES[plain.roofline.bottleneck]} bandwidth"
         detail = limit if plain is best else f"{limit}, without a draft"
         yield Tile("Share of the roofline", percent(plain.roofline_fraction), detail)
     options = projections(study, plain)

@@ -1,4 +1,4 @@
-"""What the cells that change the model pay for their speed."""
+"""The quality that quantization and layer skip give up for speed."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,7 +63,7 @@ def _scores(cells: list[Cell]) -> QualityRecord:
 
 
 def _name(subject: ReportData, cell: Cell) -> str:
-    """With one model in the run, its quantization is name enough."""
+    """With one model in the run, the quantization alone names a variant."""
     several = len({other.model.name for other in subject.cells}) > 1 or not cell.model.quant
     model = model_title(cell.model) if several else short(cell.model.quant)
     return f"{model}, {setting_in_words(cell, Difference.SKIP)}"

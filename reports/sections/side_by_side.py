@@ -1,6 +1,6 @@
 """Several results on one page. Ratios are against the first."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -36,10 +36,10 @@ _LOOKS = (
 )  # fmt: skip
 MAX_RESULTS = len(_LOOKS)
 _OUTCOMES = {
-    "faster": "faster",
-    "slower": "slower",
-    "no difference": "no different",
-    "too few samples": "too thinly sampled to judge",
+    "faster": "is faster",
+    "slower": "is slower",
+    "no difference": "ties",
+    "too few samples": "has too few samples to judge",
 }
 
 
@@ -74,18 +74,21 @@ def _verdict(runs: Sequence[LabelledResult], labels: list[str]) -> Iterator[Elem
 
 
 def _outcome(first: LabelledResult, other: LabelledResult) -> Iterator[str]:
-    fair = {
-        one.name: compare_cells(one, two)
-        for one, two in _pairs(first, other)
-        if not obstacles(first, other, one, two)
-    }
+    pairs = [pair for pair in _pairs(first, other) if not obstacles(first, other, *pair)]
+    fair = {one.name: compare_cells(one, two) for one, two in pairs}
+    verdicts = Counter(comparison.verdict for comparison in fair.values())
     theirs, ours = quoted(first.label), quoted(other.label)
     if not fair:
         yield f"No cell of {ours} can be compared with one of {theirs}."
-        return
-    verdicts = [comparison.verdict for comparison in fair.values()]
-    tally = listed(f"{words} in {verdicts.count(key)}" for key, words in _OUTCOMES.items() if key in verdicts)
-    yield f"Against {theirs}, {ours} is {tally} of {counted(len(fair), 'comparable cell')}."
+    elif list(verdicts) == ["no difference"]:
+        one, two = pairs[0]
+        speeds = f"{figure(speed_of(one))} and {speed(speed_of(two))}"
+        yield f"{theirs} and {ours} tie: {speeds} in {quoted(one.name)}."
+        if others := len(pairs) - 1:
+            yield f"They also tie in {counted(others, 'other cell')}."
+    else:
+        tally = (f"{_OUTCOMES[key]} in {counted(count, 'cell')}" for key, count in sorted(verdicts.items()))
+        yield f"Compared with {theirs}, {ours} {listed(tally)}."
     if ratios := {name: comparison.ratio for name, comparison in fair.items() if comparison.differs}:
         name = max(ratios, key=lambda name: max(ratios[name], 1 / ratios[name]))
         yield f"The widest gap is {times(ratios[name])}, in {quoted(name)}."
@@ -95,9 +98,9 @@ def _cause(first: LabelledResult, other: LabelledResult) -> str:
     theirs, ours = hardware(first.result), hardware(other.result)
     parts = listed(part if part.isupper() else part.lower() for part in ours if ours[part] != theirs[part])
     if not parts:
-        return "The hardware is described alike. The runs did not take turns, so drift alone can make a gap."
+        return "Both runs report the same hardware. They ran at different times, which can explain a gap."
     if " and " in parts:
-        return f"The {parts} differ, so a gap cannot be put down to one of them."
+        return f"The {parts} differ, so any of them could explain a gap."
     return f"The hardware differs only in the {parts}."
 
 
@@ -162,7 +165,7 @@ def _entry(first: LabelledResult, run: LabelledResult, name: str) -> TableCell:
 def _hardware(runs: Sequence[LabelledResult]) -> Table:
     columns = [
         hardware(run.result)
-        | {f"{name} ceiling": available(rate, format_rate) for name, rate in ceilings(run.result).items()}
+        | {f"{name} bandwidth": available(rate, format_rate) for name, rate in ceilings(run.result).items()}
         for run in runs
     ]
     rows = [[part, *(column[part] for column in columns)] for part in columns[0]]

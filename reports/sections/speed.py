@@ -1,4 +1,4 @@
-"""Every cell's speed and times, its warnings, and the cells that gave no figure."""
+"""Every cell's speed and times, its warnings, and the cells that were not measured."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def speeds(subject: ReportData) -> Iterator[Element]:
         yield Folded("Every sample", _samples(subject))
     yield from _warnings(subject.result)
     if missing := list(_missing(subject.result)):
-        yield Heading("Cells with no figure")
+        yield Heading("Cells that were not measured")
         yield Items("notices", missing)
 
 
@@ -122,7 +122,7 @@ def _samples(subject: ReportData) -> Table:
 
 
 def _warnings(result: Result) -> Iterator[Element]:
-    """A box for each kind. Where cells give other figures for it, a table holds them all."""
+    """A box for each kind of warning, and a table of them all if their texts differ."""
     kinds = warnings_by_kind(result)
     if not kinds:
         return

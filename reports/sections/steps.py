@@ -74,7 +74,7 @@ def _chart(subject: ReportData, fall: Waterfall, name: str) -> Chart:
     factors = " × ".join(figure(step.comparison.ratio) for step in fall.steps)
     caption = f"{factors} = {figure(fall.total.ratio)}, with each figure rounded." if fall.steps[1:] else ""
     if not all(step.attributed for step in fall.steps):
-        caption += " Where no cell lies between two changes, their gain cannot be split."
+        caption += " Where no cell measured one change without the other, their gains cannot be separated."
     output = "changed" if fall.study.is_lossy(last) else "the same"
     title = f"From {fall.study.baseline_name} to {quoted(last.name)}, with {output} output"
     return Chart(name, title, caption, subject.labels(fall.cells), partial(draw_steps, bars))

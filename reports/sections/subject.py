@@ -35,7 +35,7 @@ class ReportData:
 
     @cached_property
     def featured(self) -> list[Cell]:
-        """The three cells that are worth a closer look."""
+        """The three cells whose timeline and telemetry are shown."""
         main = self.main
         chosen = [main.baseline, main.best_plain, main.fastest, main.best] if main else []
         streamed = [cell for cell in self.cells if cell.source in ("direct", "nvme") and reads_drive(cell)]

@@ -27,12 +27,12 @@ def hardware(result: Result) -> dict[str, str]:
 
 
 def ceilings(result: Result) -> dict[str, float | None]:
-    rates = result.ceilings
+    measured = result.ceilings
     return {
-        "Drive": rates.drive_bytes_per_s,
-        "RAM": rates.ram_bytes_per_s,
-        "PCIe link": rates.link_bytes_per_s,
-        "VRAM": rates.vram_bytes_per_s,
+        "Drive": measured.drive_bytes_per_s,
+        "RAM": measured.ram_bytes_per_s,
+        "PCIe": measured.link_bytes_per_s,
+        "VRAM": measured.vram_bytes_per_s,
     }
 
 
@@ -59,7 +59,7 @@ def system(subject: ReportData) -> Iterator[Element]:
     versions = {"ntbench": result.ntbench_version} | host.software
     rates = {name: rate for name, rate in ceilings(result).items() if rate}
     facts = hardware(result) | {
-        "Measured ceilings": joined(*(f"{name} {format_rate(rate)}" for name, rate in rates.items())),
+        "Measured bandwidth": joined(*(f"{name} {format_rate(rate)}" for name, rate in rates.items())),
         "System": joined(host.os, host.kernel and f"kernel {host.kernel}", driver),
         "Software": joined(*(f"{name} {version}" for name, version in versions.items() if version)),
         "Models": "\n".join(dict.fromkeys(_model(cell.model) for cell in subject.cells)),
@@ -83,7 +83,7 @@ def _doctor(result: Result) -> Iterator[Element]:
     if faults := [check for check in result.host.checks if check.status not in _QUIET]:
         yield table(faults)
     if others := [check for check in result.host.checks if check.status in _QUIET]:
-        yield Folded(f"{counted(len(others), 'check')} that passed or could not tell", table(others))
+        yield Folded(f"Passed or inconclusive: {counted(len(others), 'check')}", table(others))
 
 
 def method(subject: ReportData) -> Iterator[Element]:
@@ -112,9 +112,9 @@ def _runs(subject: ReportData) -> str:
     decoded = _span([cell.settings.decode_tokens for cell in cells])
     backends = listed(cell.settings.backend.upper() for cell in cells)
     return (
-        "Each cell ran in a process of its own, after a warm-up, and the cells took turns so that heat and "
-        f"drift fall on all alike. Repeats: {repeats}. A repeat reads a prompt of {prompt} tokens, then "
-        f"greedily decodes at most {decoded} tokens. Loading, the prompt and decoding are timed apart. "
+        "Each cell ran in a process of its own, after a warm-up, and the repeats were interleaved so that "
+        f"heat and drift affect all cells equally. Repeats: {repeats}. A repeat prefills {prompt} tokens, "
+        f"then greedily decodes up to {decoded} tokens. Loading, prefill and decoding are timed separately. "
         f"Back end: {backends}." + (f" The run took {duration(elapsed_s)}." if elapsed_s else "")
     )
 
@@ -122,7 +122,7 @@ def _runs(subject: ReportData) -> str:
 def _statistics(subject: ReportData) -> str:
     fewest = min(len(decode(cell).samples) for cell in subject.cells)
     enclosed = (
-        f"An interval runs between two samples; with {fewest} it holds the true median "
+        f"An interval's ends are two of the samples. With {fewest} samples it contains the true median "
         f"{percent(coverage(fewest))} of the time. "
     )
     return (
@@ -142,5 +142,5 @@ def _checks(result: Result) -> str:
         tokens = f"The tokens of {counted(check.compared, 'cell')} were compared, and agree where they must."
     else:
         tokens = "No two cells had to give the same tokens."
-    drive = "The bytes that each cell read from the drive were counted and held against its plan."
+    drive = "The bytes that each cell read from the drive were counted and compared with its plan."
     return " ".join([tokens, *check.ties, drive])

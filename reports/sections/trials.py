@@ -1,4 +1,4 @@
-"""Two trials: the CPU against the link, and our NVMe driver against the kernel's."""
+"""Two comparisons: CPU offload against uploading over PCIe, and our NVMe driver against the kernel's."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -30,7 +30,7 @@ def offload(subject: ReportData) -> Iterator[Element]:
     if not study or not (pairs := study.offload_pairs):
         return
     yield Paragraph(
-        "Weights in RAM can be uploaded to the GPU on every pass, or multiplied by the CPU where they lie, "
+        "Weights in RAM can be uploaded to the GPU on every pass, or used in place by the CPU, "
         f"or split between the two. {' '.join(offload_answer(study))}"
     )
     parents = {other.name: streamed for streamed, other in pairs}
@@ -44,7 +44,11 @@ def offload(subject: ReportData) -> Iterator[Element]:
         bars.append(Bar(row, fill, speed_of(cell), samples=decode(cell).samples))
     caption = "Ratios are against the same cell with its RAM tier uploaded." + left_out(len(cells))
     yield Chart(
-        "offload", "Who multiplies the RAM tier", caption, subject.labels(cells), partial(draw_speeds, bars)
+        "offload",
+        "Where the RAM tier is computed",
+        caption,
+        subject.labels(cells),
+        partial(draw_speeds, bars),
     )
 
 
@@ -69,10 +73,10 @@ def drivers(subject: ReportData) -> Iterator[Element]:
     )
     rows = [_trial_row(result, trial) for trial in result.ceilings.reads]
     rows += [_cell_row(subject, cell) for cell in cells]
-    yield Table(["Trial", "Drive rate", "CPU time per GB", "Decode, tok/s"], rows)
+    yield Table(["Trial", "Drive bandwidth", "CPU time per GB", "Decode, tok/s"], rows)
     yield Paragraph(
         "While decoding, CPU time includes all the work of the process, and polling counts as work. "
-        "A drive has one driver at a time, so these two could not take turns.",
+        "A drive has one driver at a time, so these cells' repeats could not be interleaved.",
         "note",
     )
 

@@ -6,8 +6,9 @@ from markdown_it import MarkdownIt
 
 from ntbench.reports.charts.theme import LIGHT_AND_DARK
 from ntbench.reports.charts.timeline import busy_shares
+from ntbench.reports.contents import labelled, parts
 from ntbench.reports.page import as_html, as_markdown
-from ntbench.reports.result import Cell, QualityRecord, SpanRecord
+from ntbench.reports.result import Cell, Measure, QualityRecord, SpanRecord
 from ntbench.reports.wording import duration, figure
 from tests.reports.made_up import HOSTILE, Q4, Q6, bare_cell, on_drive_of_kind, result_of
 
@@ -61,7 +62,14 @@ def test_a_sensor_that_cannot_be_read_is_not_shown_as_zero(three_tiers_page):
     assert "Drive temperature, °C" not in three_tiers_page
 
 
-def test_the_driver_trial_gives_rate_and_cpu_time_per_gb(three_tiers):
+def test_the_sensor_charts_keep_their_file_names(three_tiers):
+    [chapter] = parts(labelled([three_tiers]))
+    assert [chart.name for chart in chapter.charts() if chart.small] == [
+        *("drive-rate", "cpu-load", "gpu-load", "gpu-power", "gpu-clock", "gpu-temperature", "vram-in-use")
+    ]
+
+
+def test_the_driver_trial_gives_bandwidth_and_cpu_time_per_gb(three_tiers):
     trial = section(as_markdown([three_tiers]), "NVMe-direct")
     assert "NVMe-direct (Example SSD B) | 6.44 GB/s | 10.0 ms |" in trial
     assert "| nvme (NVMe-direct) | 6.26 GB/s | 193 ms |" in trial
@@ -100,11 +108,21 @@ def test_results_side_by_side_are_compared_only_where_the_work_is_the_same():
         MMAP, bare_cell("direct", 1.86, tiered=False), bare_cell("tiered", model=Q4), ntbench_version="9"
     )
     markdown = as_markdown([first, second], ["old", "new"])
-    assert "“new” is faster in 1 and no different in 1 of 2 comparable cells." in markdown
+    assert "Compared with “old”, “new” is faster in 1 cell and ties in 1 cell." in markdown
     assert "The widest gap is 2.00×, in “direct”." in markdown
-    assert "“tiered”. Cause: quantization (Q4\\_K\\_M, against Q6\\_K)." in markdown
+    assert "“tiered”. Cause: quantization (Q4\\_K\\_M, not Q6\\_K)." in markdown
     assert re.search(r"\| tiered \| [\d.]+ \| [\d.]+ \(not comparable\) \|", markdown)
     assert "another version of ntbench" in markdown
+
+
+def test_a_tie_is_given_with_both_speeds():
+    runs = [
+        result_of(DIRECT.model_copy(update={"decode_tokens_per_s": Measure.of(samples)}), MMAP)
+        for samples in ([3.2, 3.4, 3.6], [3.3, 3.5, 3.7])
+    ]
+    markdown = as_markdown(runs, ["A", "B"])
+    assert "“A” and “B” tie: 3.40 and 3.50 tok/s in “direct”. They also tie in 1 other cell." in markdown
+    assert "Both runs report the same hardware." in markdown
 
 
 def test_a_gap_is_not_put_down_to_one_part_when_several_differ():

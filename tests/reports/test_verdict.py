@@ -1,7 +1,6 @@
 import pytest
 
 from ntbench.common.sizes import GIB
-from ntbench.engine.planning.placement import Piece, Plan
 from ntbench.reports.analysis.projections import projections, stage_bytes
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.result import (
@@ -32,7 +31,7 @@ def projected(cell, *others):
 
 def test_the_headline_is_like_for_like_and_the_record_is_shown_with_its_price(three_tiers):
     assert "24.0× the speed of plain mmap and 11.1× the speed of well-advised mmap" in headline(three_tiers)
-    price = finding(three_tiers, "Speed at a price")
+    price = finding(three_tiers, "Trading quality for speed")
     for fact in (
         "90.3×",
         "no longer the same model",
@@ -45,7 +44,7 @@ def test_the_headline_is_like_for_like_and_the_record_is_shown_with_its_price(th
 
 def test_a_difference_inside_the_noise_is_called_none():
     twin = gpu_cell("direct again", 1, tiered=False)
-    assert "is no different from “direct”" in finding(result_of(DIRECT, twin), "The control")
+    assert "is no different from “direct”" in finding(result_of(DIRECT, twin), "The same settings twice")
     assert "×" not in headline(result_of(DIRECT, twin))
 
 
@@ -56,8 +55,9 @@ def test_two_repeats_prove_nothing():
     )
     first, split, *_, last = verdict(result_of(*cells))
     assert "perhaps 4.00×" in first
-    assert split.endswith(
-        "4.00× from the I/O path. There are too few repeats to tell these ratios from noise."
+    assert split == (
+        "“direct” is perhaps 4.00× the speed of plain mmap, because of the I/O path. "
+        "There are too few repeats to tell these ratios from noise."
     )
     assert last.startswith("Too few samples.")
 
@@ -109,12 +109,12 @@ def test_with_no_measured_cell_there_is_no_verdict():
     assert verdict(result) == ["There is no verdict: no cell was measured."]
 
 
-def test_a_drive_bound_cell_is_told_to_buy_a_drive_and_not_a_link():
+def test_a_drive_bound_cell_is_told_to_buy_a_drive_and_not_pcie():
     exact = DIRECT.model_copy(update={"decode_tokens_per_s": Measure.of([1 / DIRECT.roofline.pass_s])})
     ratios = projected(exact)
     assert ratios["a faster drive"] == pytest.approx(2)
     assert ratios["more RAM"] == pytest.approx(54 / (54 - 24))
-    assert ratios["a wider PCIe link"] == pytest.approx(1)
+    assert ratios["more PCIe bandwidth"] == pytest.approx(1)
     assert finding(result_of(exact), "What to buy").startswith("Buy a faster drive")
 
 
@@ -134,10 +134,10 @@ def test_the_driver_is_judged_only_on_the_same_drive():
     )
 
 
-def test_a_link_bound_cell_gains_nothing_from_a_drive_or_from_ram():
+def test_a_pcie_bound_cell_gains_nothing_from_a_drive_or_from_ram():
     ratios = projected(gpu_cell("tiered", model=Q4))
     assert ratios["a faster drive"] == ratios["more RAM"] == pytest.approx(1)
-    assert 1.8 < ratios["a wider PCIe link"] < 2 < ratios["more VRAM"]
+    assert 1.8 < ratios["more PCIe bandwidth"] < 2 < ratios["more VRAM"]
 
 
 def test_a_faster_drive_keeps_the_time_above_the_roofline():
@@ -161,14 +161,68 @@ def test_memory_that_holds_the_model_is_projected_at_the_measured_resident_speed
     assert projected(on_cpu("tiered", 10, 499, 501), on_cpu("resident", 30, 1000, 0))["more RAM"] == 3
 
 
-@pytest.mark.parametrize("on_gpu", [True, False])
-def test_projections_count_each_stages_bytes_as_the_planner_does(on_gpu):
-    class Rows:
-        row_bytes = 1
+def measured_cell(backend, tokens_per_s, stage_s, **tier_gb):
+    slowest = max(stage_s, key=stage_s.get)
+    return Cell(
+        name="measured",
+        status="ok",
+        model=Q6,
+        settings=SettingsRecord(backend=backend),
+        decode_tokens_per_s=Measure.of([tokens_per_s]),
+        tier_bytes=TierBytes(**{tier: size * 10**9 for tier, size in tier_gb.items()}),
+        roofline=RooflineRecord(stage_s=stage_s, bottleneck=slowest, pass_s=stage_s[slowest]),
+    )
 
-    sizes = {"vram": 1, "ram": 20, "cpu": 300, "drive": 4000} if on_gpu else {"ram": 20, "drive": 4000}
-    pieces = tuple(Piece(Rows, 0, size, tier) for tier, size in sizes.items())
-    plan = Plan.__new__(Plan)
-    vars(plan).update(on_gpu=on_gpu, pieces=pieces)
-    planners = {stage: size for stage, size in plan.traffic._asdict().items() if size}
-    assert stage_bytes(TierBytes(**sizes), on_gpu) == planners
+
+def test_projections_on_a_gpu_match_a_worked_example():
+    # 10 GB in VRAM, 10 in RAM and 20 on the drive. The drive reads 20 GB at 5 GB/s, PCIe carries 30 GB at
+    # 10 GB/s, and the GPU reads 40 GB at 400 GB/s. A pass takes 5 s: 4 for the drive, and 1 of overhead.
+    cell = measured_cell("cuda", 1 / 5, {"drive": 4, "link": 3, "vram": 0.1}, vram=10, ram=10, drive=20)
+    assert projected(cell) == pytest.approx(
+        {
+            "a faster drive": 5 / 4,  # the drive takes 2 s, so PCIe's 3 s and the overhead remain
+            "more PCIe bandwidth": 1,
+            "more RAM": 4 / 3,  # the drive reads 10 GB in 2 s, but PCIe still carries 30 GB
+            "more VRAM": 4 / 2,  # the drive reads 10 GB and PCIe carries 20 GB, each in 2 s
+        }
+    )
+
+
+def test_projections_with_cpu_offload_match_a_worked_example():
+    # The CPU reads its 8 GB at 4 GB/s. They never cross PCIe, which carries 2 GB at 4 GB/s.
+    cell = measured_cell("cuda", 1 / 2, {"ram": 2, "link": 0.5, "vram": 0.07}, vram=5, ram=2, cpu=8)
+    assert projected(cell) == pytest.approx(
+        {
+            "faster RAM": 2,
+            "more VRAM": 2,  # 5 GB stay in RAM, and the CPU reads 4 of them in 1 s
+            "a faster drive": 1,
+            "more PCIe bandwidth": 1,
+            "more RAM": 1,
+        }
+    )
+
+
+def test_projections_on_a_cpu_match_a_worked_example():
+    # 4 GB in RAM and 6 on the drive. The drive reads 6 GB at 2 GB/s, and the CPU reads all 10 at 5 GB/s.
+    cell = measured_cell("cpu", 1 / 3, {"drive": 3, "ram": 2}, ram=4, drive=6)
+    assert projected(cell) == pytest.approx(
+        {
+            "a faster drive": 3 / 2,  # the drive takes 1.5 s, so RAM's 2 s remain
+            "more RAM": 3 / 2,  # the drive takes 1 s, and the CPU still reads 10 GB
+            "faster RAM": 1,
+        }
+    )
+
+
+def test_each_stage_moves_the_bytes_that_pass_through_it():
+    on_gpu = stage_bytes(TierBytes(vram=1, ram=20, cpu=300, drive=4000, skipped=50_000), on_gpu=True)
+    assert on_gpu == {"drive": 4000, "link": 4020, "vram": 4021, "ram": 300}
+    assert stage_bytes(TierBytes(ram=20, drive=4000), on_gpu=False) == {"drive": 4000, "ram": 4020}
+
+
+def test_a_speed_up_with_two_causes_names_the_share_of_each():
+    speeds = ((MMAP, 1), (DIRECT, 3), (gpu_cell("tiered"), 6))
+    cells = (cell.model_copy(update={"decode_tokens_per_s": Measure.of([n] * 3)}) for cell, n in speeds)
+    assert finding(result_of(*cells), "Where the speed comes from") == (
+        "“tiered” is 6.00× the speed of plain mmap: 3.00× from the I/O path and 2.00× from tiering."
+    )
