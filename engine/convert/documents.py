@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from ntbench.common.sizes import MIB
-from ntbench.common.text import read_text
-from ntbench.engine.gguf.fields import Fields, damaged
+from ntbench.engine.gguf.fields import Fields, check_limit, damaged
+from ntbench.engine.gguf.header import reading
 
 MAX_JSON_BYTES = 48 * MIB  # the largest tokenizer.json of these families has 17 MB
 
@@ -13,12 +13,14 @@ MAX_JSON_BYTES = 48 * MIB  # the largest tokenizer.json of these families has 17
 def read_document(path: Path, *, optional: bool = False) -> Fields:
     if optional and not path.exists():
         return Fields(path, {})
-    return parse_document(path, read_text(path, "file", MAX_JSON_BYTES))
+    with reading(path) as file:
+        check_limit(path, path.stat().st_size, MAX_JSON_BYTES, "bytes of JSON")
+        return parse_document(path, file.readall())
 
 
-def parse_document(path: Path, text: str | bytes) -> Fields:
+def parse_document(path: Path, content: bytes) -> Fields:
     try:
-        values = json.loads(text)
+        values = json.loads(content)  # which detects UTF-8, UTF-16 and UTF-32, with or without a BOM
     except json.JSONDecodeError as error:
         raise damaged(path, f"line {error.lineno} is not JSON ({error.msg})") from error
     except (ValueError, RecursionError) as error:

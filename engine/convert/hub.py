@@ -1,4 +1,8 @@
-"""Fetches a model into the Hugging Face cache."""
+"""Fetches a model into the Hugging Face cache.
+
+huggingface_hub downloads, retries and locks. It checks only the length of an HTTP download, and its
+`verify_repo_checksums` needs the hub's tree API, so the SHA-256 is checked here, offline too.
+"""
 
 import hashlib
 import io
@@ -26,7 +30,7 @@ _PROBE_TIMEOUT_S = min(constants.HF_HUB_ETAG_TIMEOUT, 60)  # 10, unless the user
 
 
 def fetch(hub_id: str, progress: Progress) -> Path:
-    """Return the model's folder in the cache. One that cannot be run is refused before its weights come."""
+    """Return the model's folder in the cache. An unsupported one is refused before its weights download."""
     repository = _Repository(hub_id, progress)
     folder = repository.required(CONFIG_FILE).parent
     read_config(read_document(folder / CONFIG_FILE))
@@ -46,7 +50,7 @@ class _Repository:
         self._id = hub_id
         self._progress = progress
         self._offline: NtbenchError | None = None
-        # The hub's own download retries for a long while before it gives up. This asks once.
+        # `hf_hub_download` retries an unreachable hub for a long time. Ask once, then use only the cache.
         try:
             with self._explained():
                 hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=_PROBE_TIMEOUT_S)
@@ -63,29 +67,25 @@ class _Repository:
 
     def optional(self, name: str) -> Path | None:
         for again in (False, True):
-            path = self._download(name, again)
-            if path is None or _is_intact(path):
-                return path
+            with self._explained():
+                try:
+                    path = hub.hf_hub_download(
+                        self._id,
+                        name,
+                        local_files_only=self._offline is not None,
+                        force_download=again and self._offline is None,
+                        tqdm_class=_bar_reporting_to(self._progress, f"Downloading {name}"),
+                    )
+                except errors.EntryNotFoundError as error:
+                    if self._offline or _status(error) == HTTPStatus.NOT_FOUND:
+                        return None
+                    raise
+            if _is_intact(Path(path)):
+                return Path(path)
         raise UnavailableError(
             f"The download of {name} from {self._id} is damaged: its SHA-256 is not the hub's.",
             "Check your connection and proxy, and try again.",
         )
-
-    def _download(self, name: str, again: bool) -> Path | None:
-        with self._explained():
-            try:
-                path = hub.hf_hub_download(
-                    self._id,
-                    name,
-                    local_files_only=self._offline is not None,
-                    force_download=again and self._offline is None,
-                    tqdm_class=_bar_reporting_to(self._progress, f"Downloading {name}"),
-                )
-            except errors.EntryNotFoundError as error:
-                if self._offline or _status(error) == HTTPStatus.NOT_FOUND:
-                    return None
-                raise
-        return Path(path)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -116,7 +116,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def _is_intact(path: Path) -> bool:
-    """The cache names a large file by its SHA-256, but checks only its length."""
+    """In the cache, a large file is a link to a blob that is named by its expected SHA-256."""
     blob = path.readlink().name if path.is_symlink() else ""
     if not _SHA256.fullmatch(blob):
         return True

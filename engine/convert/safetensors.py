@@ -1,4 +1,8 @@
-"""Reads safetensors files, some rows at a time."""
+"""Reads safetensors files, some rows at a time.
+
+The `safetensors` package (0.8) keeps a whole tensor in memory to slice it, needs ml_dtypes for BF16, and
+gives a truncated file the same error as one with trailing bytes, which is accepted here.
+"""
 
 import math
 import os

@@ -33,10 +33,8 @@ def convert_vocabulary(folder: Path, config: Fields, size: int) -> dict[str, Any
     if model.flag("byte_fallback", False):
         scheme, keys = "llama", _sentencepiece_keys(description, tokens, types)
     else:
-        scheme, keys = (
-            "gpt2",
-            {"pre": _pre_tokenizer(description), "merges": list(map(" ".join, _merges(model)))},
-        )
+        scheme = "gpt2"
+        keys = {"pre": _pre_tokenizer(description), "merges": list(map(" ".join, _merges(model)))}
     for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         keys[f"{key}_token_id"] = _special_id(role, tokens, settings, config)
     keys["add_bos_token"] = keys["bos_token_id"] is not None and _adds_bos(description, settings)
@@ -116,9 +114,8 @@ def _sentencepiece_keys(description: Fields, tokens: list[str], types: list[Toke
             types[token] = TokenType.BYTE
         elif text == model.get("unk_token"):
             types[token] = TokenType.UNKNOWN
-    steps = _steps(description, "normalizer", "normalizers") + _steps(
-        description, "pre_tokenizer", "pretokenizers"
-    )
+    steps = _steps(description, "normalizer", "normalizers")
+    steps += _steps(description, "pre_tokenizer", "pretokenizers")
     for step in steps:
         if step.text("type") not in ("Prepend", "Replace", "Metaspace"):
             raise unsupported(description.path, f"a {shown(step.text('type'))} step before SentencePiece")

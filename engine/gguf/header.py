@@ -1,4 +1,7 @@
-"""Reads the header of one GGUF file, trusting none of its counts, lengths or offsets."""
+"""Reads the header of one GGUF file, trusting none of its counts, lengths or offsets.
+
+`gguf.GGUFReader` (0.19) takes many seconds on a large vocabulary, and does not stop on an absurd count.
+"""
 
 import hashlib
 import stat
@@ -56,7 +59,7 @@ class Header:
         return Fields(self.path, self.metadata)
 
     def tensors(self, shard: int) -> list[Tensor]:
-        """The tensors in file order, each of a known type and lying whole and alone inside the file."""
+        """The tensors in file order, each of a known type and inside the file and not overlapping."""
         alignment = self.fields.integer("general.alignment", DEFAULT_ALIGNMENT, most=16 * MIB)
         if alignment < 8 or alignment.bit_count() != 1:
             raise self.fields.wrong("general.alignment", "a power of two, and at least 8")
@@ -200,7 +203,7 @@ class _HeaderParser:
 
     def _strings(self, count: int) -> list[str]:
         self._add_to_total("strings", count)
-        # Nearly all of a header's time goes into this loop, so it makes no calls of ours.
+        # Nearly all of a header's time goes into this loop, so it avoids method calls.
         buffer, end, loaded = self._buffer, self._position, len(self._buffer)
         length_at = struct.Struct("<Q").unpack_from
         strings = []

@@ -45,7 +45,7 @@ def without_shard_number(name: str) -> str:
 
 
 def _shard_paths(path: Path, count: int) -> list[Path]:
-    """Links are followed one at a time, since in a hub's cache only the link bears the shard's name."""
+    """Links are followed one at a time, since in a hub's cache only the link has the shard's name."""
     missing: list[Path] = []
     place = path
     for _ in range(_MAX_LINKS):

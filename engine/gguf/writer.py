@@ -1,4 +1,8 @@
-"""Lays out a new GGUF file. The caller writes the tensors' bytes."""
+"""Lays out a new GGUF file. The caller writes the tensors' bytes.
+
+`gguf.GGUFWriter` (0.19) is several times slower on a large vocabulary, refuses an empty array, and writes
+only to a path, while the tensors' offsets and the file's size are needed before the file is made.
+"""
 
 import os
 import shutil

@@ -1,6 +1,8 @@
 """Forks a fresh process for each job, so that the engine is imported once and not once a repeat.
 
 The server never touches CUDA or starts a thread, which is what makes its forks safe.
+multiprocessing's fork server does not fit: its children import the caller's `__main__` again, which reruns a
+script that has no guard, and it shares the caller's environment and process group.
 """
 
 import ctypes
@@ -34,7 +36,7 @@ def die_with(parent: int) -> None:
 
 
 class _Reporter:
-    """A job's `Progress`, which is also its sign of life. It is cheap enough to call for every token."""
+    """A job's `Progress`, which is also its heartbeat. It is cheap enough to call for every token."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -68,7 +70,7 @@ def _become_worker(server: int, connection: int, log: int) -> NoReturn:
         os.dup2(log, sys.stdout.fileno())
         os.dup2(log, sys.stderr.fileno())
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        with suppress(OSError):  # when memory runs out, the kernel should take the cell and not the run
+        with suppress(OSError):  # when memory runs out, the kernel should kill the worker, not its parent
             Path("/proc/self/oom_score_adj").write_text("1000")
         _work(Connection(connection))
     finally:

@@ -1,4 +1,4 @@
-"""Runs one job at a time, each in its own process, and outlives a job that crashes or hangs."""
+"""Runs one job at a time, each in its own process, and survives a job that crashes or hangs."""
 
 import math
 import os
@@ -67,7 +67,7 @@ class Workers:
 
     def _start_server(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # It imports from where we do: -P keeps the working directory out.
+        # The server gets our `sys.path`, and -P keeps the working directory off it.
         command = [sys.executable, "-P", "-m", forkserver.__name__, str(os.getpid()), str(theirs.fileno())]
         with theirs:
             self._server = subprocess.Popen(
@@ -76,7 +76,7 @@ class Workers:
                 pass_fds=[theirs.fileno()],
                 env=os.environ
                 | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                process_group=0,  # Ctrl-C reaches only us, and we stop the worker in good order
+                process_group=0,  # Ctrl-C reaches only us, and we stop the worker cleanly
             )
 
     def _stop_server(self) -> None:
@@ -105,7 +105,7 @@ class Workers:
     def _follow(
         self, worker: psutil.Process, connection: Connection, progress: Progress, watch: Watch | None
     ) -> Any:
-        pulse, task = _Pulse(worker, self._timeout_s), ""
+        watchdog, task = _Watchdog(worker, self._timeout_s), ""
         while True:
             silent_tick = not connection.poll(TICK_S)
             if not silent_tick:
@@ -115,18 +115,18 @@ class Workers:
                 if kind == "error":
                     raise content
                 task = content[0]
-                pulse.beat()
+                watchdog.beat()
                 progress(*content)
             if time.perf_counter() > self.deadline_s:
                 raise OutOfTimeError
             with suppress(psutil.NoSuchProcess):  # whether it had finished or not, the pipe will tell
                 if silent_tick:
-                    pulse.check()
+                    watchdog.check()
                 if watch:
                     watch(worker, task)
 
     def _reap(self, worker: psutil.Process, patience_s: float) -> int:
-        """See the worker gone, so that the next one finds its memory and devices free."""
+        """Wait for the worker to exit, or kill it, so that the next finds its memory and devices free."""
         code = self._answer(patience_s)
         for stop, limit_s in ((worker.terminate, _GRACE_S), (worker.kill, _EXIT_LIMIT_S)):
             if code is None:
@@ -139,8 +139,8 @@ class Workers:
         return -signal.SIGKILL if code is None else code
 
 
-class _Pulse:
-    """A worker hangs if it is silent for the time-out, or for a minute in which it does nothing at all."""
+class _Watchdog:
+    """A worker has hung if it reports no progress for the timeout, or for a minute without CPU or I/O."""
 
     def __init__(self, worker: psutil.Process, timeout_s: float) -> None:
         self._worker = worker
@@ -152,7 +152,7 @@ class _Pulse:
         self._silent_s = self._idle_s = 0.0
 
     def check(self) -> None:
-        # Counting ticks, and not the clock, forgives the time for which we were suspended ourselves.
+        # Ticks are counted instead of clock time, so that suspending this process is not taken for a hang.
         cpu_s = sum(self._worker.cpu_times()[:2])
         idle = cpu_s == self._cpu_s and self._worker.status() != psutil.STATUS_DISK_SLEEP
         self._idle_s = self._idle_s + TICK_S if idle else 0.0

@@ -217,6 +217,23 @@ def test_reads_a_config_in_utf16_with_crlf_and_a_decimal_point(tmp_path):
     assert imported(source).fingerprint == plain
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-le", "utf-16-be", "utf-32"])
+def test_reads_json_in_any_unicode_encoding(tmp_path, encoding):
+    source = write_checkpoint(tmp_path / "source")
+    plain = imported(source).fingerprint
+    for path in source.glob("*.json"):
+        path.write_text(path.read_text(), encoding)
+    assert imported(source).fingerprint == plain
+
+
+def test_accepts_bytes_after_the_last_tensor(tmp_path):
+    source = write_checkpoint(tmp_path / "source")
+    plain = imported(source).fingerprint
+    with (source / "model.safetensors").open("ab") as file:
+        file.write(bytes(8))
+    assert imported(source).fingerprint == plain
+
+
 def test_the_command_imports_a_folder_and_never_overwrites_another_kind_of_file(ntbench, tmp_path):
     source = write_checkpoint(tmp_path / "mon modèle")
     assert ntbench("import", source, "-o", tmp_path / "new" / "é.gguf", "--quant", "F16").returncode == 0
