@@ -1,7 +1,9 @@
-"""What every way of reading a drive offers. A source knows nothing of tensors or CUDA."""
+"""What every source of weights offers. A source knows nothing of tensors or CUDA."""
 
+import threading
+import time
 from abc import ABC, abstractmethod
-from typing import Protocol, Self
+from typing import Self
 
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.memory import PAGE_BYTES
@@ -13,22 +15,40 @@ def room_for(size_bytes: int) -> int:
     return round_up(size_bytes, PAGE_BYTES) + PAGE_BYTES
 
 
-class Read(Protocol):
+class Read:
+    """A read in flight, whose first byte will be at `data_offset` in the buffer."""
+
+    def __init__(self, data_offset: int, parts: int = 1) -> None:
+        self.finished_s = 0.0  # the `time.perf_counter` at which the last byte arrived
+        self._data_offset = data_offset
+        self._parts_left = parts
+        self._error: Exception | None = None
+        self._counting = threading.Lock()
+        # Not an Event: Ctrl-C in its `wait` can leave it locked, and the finishing thread stuck on it.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def finish(self, error: Exception | None = None) -> None:
+        """The source calls this once for each part, from any thread."""
+        with self._counting:
+            self._error = self._error or error
+            self._parts_left -= 1
+            if not self._parts_left:
+                self.finished_s = time.perf_counter()
+                self._unfinished.release()
+
     def wait(self) -> int:
-        """Block until all the bytes are there, and return the buffer offset of the first.
-
-        Raises `NtbenchError` if they cannot be read.
-        """
-
-    @property
-    def finished_s(self) -> float:
-        """The `time.perf_counter` at which the last byte arrived. Valid after `wait`."""
+        """Block until every part has ended. Return `data_offset`, or raise the first error."""
+        with self._unfinished:
+            if self._error:
+                raise self._error
+        return self._data_offset
 
 
 class Source(ABC):
     """Reads extents into the one `HostBuffer` that it was made with.
 
-    Reads make progress with nobody waiting, and are served about in the order of their start.
+    Reads proceed in the background, roughly in the order in which they were started.
     One thread may call `start` while another calls `Read.wait`.
     """
 
@@ -38,7 +58,7 @@ class Source(ABC):
 
     @abstractmethod
     def counted_bytes(self) -> int:
-        """A running count of bytes that came from the drive, by the kernel or by the drive's completions."""
+        """The bytes that came from the drive so far, as counted by the kernel or from NVMe completions."""
 
     @abstractmethod
     def close(self) -> None:

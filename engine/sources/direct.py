@@ -1,4 +1,4 @@
-"""The `direct` source: O_DIRECT reads at depth, straight into the caller's buffer."""
+"""The `direct` source: several O_DIRECT reads at a time, straight into the caller's buffer."""
 
 import errno
 import os
@@ -14,16 +14,16 @@ from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.sources.base import Read, Source
-from ntbench.engine.sources.files import ModelFiles, changed_error, kernel_read_bytes, read_error
-from ntbench.engine.sources.pool import ReadPool
+from ntbench.engine.sources.base import Read
+from ntbench.engine.sources.files import ModelFiles, changed_error, read_error
+from ntbench.engine.sources.pool import PooledSource
 
 REQUEST_BYTES = 4 * MIB
 DEPTH = 8
 
 
 class FileRange(NamedTuple):
-    """Both offsets are page-aligned. The size is widened to whole pages; only that padding may be missing."""
+    """Both offsets are page-aligned. The size is rounded up to pages; the file may end in that padding."""
 
     descriptor: int
     offset: int
@@ -32,41 +32,37 @@ class FileRange(NamedTuple):
     name: str  # of the file or drive, for messages
 
 
-class DirectReader:
-    """Reads segments of open files or block devices into one buffer, `depth` requests at a time."""
+class DirectReader(PooledSource):
+    """Reads ranges of open files or block devices into one buffer, `depth` requests at a time."""
 
-    def __init__(self, buffer: HostBuffer, request_bytes: int = REQUEST_BYTES, depth: int = DEPTH) -> None:
+    def __init__(self, buffer: HostBuffer, resources: ExitStack, request_bytes: int, depth: int) -> None:
         self._view = buffer.bytes.data
         self._request_bytes = request_bytes
-        self._pool = ReadPool(depth)
+        super().__init__(depth, resources)
 
-    def start(self, segments: Sequence[FileRange], data_offset: int) -> Read:
-        """Begin one read of all the segments. Its `wait` returns `data_offset`."""
+    def _start_ranges(self, ranges: Sequence[FileRange], data_offset: int) -> Read:
         jobs = [
-            partial(self._read, segment, start, min(self._request_bytes, segment.size_bytes - start))
-            for segment in segments
-            for start in range(0, segment.size_bytes, self._request_bytes)
+            partial(self._read, span, start, min(self._request_bytes, span.size_bytes - start))
+            for span in ranges
+            for start in range(0, span.size_bytes, self._request_bytes)
         ]
-        return self._pool.submit(jobs, data_offset)
+        return self._submit(jobs, data_offset)
 
-    def close(self) -> None:
-        self._pool.close()
-
-    def _read(self, segment: FileRange, start: int, size_bytes: int) -> None:
-        target = self._view[segment.buffer_offset + start :][: round_up(size_bytes, PAGE_BYTES)]
+    def _read(self, span: FileRange, start: int, size_bytes: int) -> None:
+        target = self._view[span.buffer_offset + start :][: round_up(size_bytes, PAGE_BYTES)]
         done = 0
         while done < size_bytes:
             resume = done - done % PAGE_BYTES  # a short read may stop where O_DIRECT cannot start
             try:
-                count = os.preadv(segment.descriptor, [target[resume:]], segment.offset + start + resume)
+                count = os.preadv(span.descriptor, [target[resume:]], span.offset + start + resume)
             except OSError as error:
-                raise read_error(segment.name, error) from error
+                raise read_error(span.name, error) from error
             if resume + count <= done:
-                raise changed_error(segment.name)
+                raise changed_error(span.name)
             done = resume + count
 
 
-class DirectSource(Source):
+class DirectSource(DirectReader):
     """With `or_buffered`, a file system that lacks O_DIRECT is read through the page cache."""
 
     def __init__(
@@ -79,50 +75,36 @@ class DirectSource(Source):
         depth: int = DEPTH,
     ) -> None:
         self._names = [str(path) for path in files.paths]
-        self._descriptors = []
         with ExitStack() as stack:
-            for shard in range(len(files.paths)):
-                try:
-                    descriptor = _open_direct(files, shard, buffer)
-                except UnavailableError:
-                    if not or_buffered:
-                        raise
-                    descriptor = files.reopen(shard)
-                stack.callback(os.close, descriptor)
-                self._descriptors.append(descriptor)
-            self._reader = DirectReader(buffer, request_bytes, depth)
-            stack.callback(self._reader.close)
-            self._resources = stack.pop_all()
+            self._descriptors = [
+                _open_direct(files, shard, buffer, stack, or_buffered) for shard in range(len(files.paths))
+            ]
+            super().__init__(buffer, stack, request_bytes, depth)
 
     def start(self, extent: Extent, buffer_offset: int) -> Read:
         lead = extent.offset % PAGE_BYTES
         descriptor, name = self._descriptors[extent.shard], self._names[extent.shard]
-        segment = FileRange(descriptor, extent.offset - lead, lead + extent.size_bytes, buffer_offset, name)
-        return self._reader.start([segment], buffer_offset + lead)
-
-    def counted_bytes(self) -> int:
-        return kernel_read_bytes()
-
-    def close(self) -> None:
-        self._resources.close()
+        span = FileRange(descriptor, extent.offset - lead, lead + extent.size_bytes, buffer_offset, name)
+        return self._start_ranges([span], buffer_offset + lead)
 
 
-def _open_direct(files: ModelFiles, shard: int, buffer: HostBuffer) -> int:
+def _open_direct(
+    files: ModelFiles, shard: int, buffer: HostBuffer, stack: ExitStack, or_buffered: bool
+) -> int:
     """Open with O_DIRECT and try it: some file systems accept the flag and fail the first read."""
     path = files.paths[shard]
-    with ExitStack() as stack:
-        try:
-            descriptor = files.reopen(shard, os.O_DIRECT)
-            stack.callback(os.close, descriptor)
-            os.preadv(descriptor, [buffer.bytes.data[:PAGE_BYTES]], 0)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-                raise read_error(path, error) from error
-            raise UnavailableError(
-                f"{path} is on a file system ({_file_system_of(path)}) that cannot do direct I/O.",
-                "Move the model to ext4 or XFS, or use --source mmap.",
-            ) from error
-        stack.pop_all()
+    try:
+        descriptor = files.reopen(shard, stack, os.O_DIRECT)
+        os.preadv(descriptor, [buffer.bytes.data[:PAGE_BYTES]], 0)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise read_error(path, error) from error
+        if or_buffered:
+            return files.reopen(shard, stack)
+        raise UnavailableError(
+            f"{path} is on a file system ({_file_system_of(path)}) that cannot do direct I/O.",
+            "Move the model to ext4 or XFS, or use --source mmap.",
+        ) from error
     return descriptor
 
 

@@ -1,11 +1,13 @@
-"""Open model files, and what the kernel says about reading them."""
+"""A model's open files, the errors of reading them, and the kernel's count of the bytes read."""
 
 import os
 import resource
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from ntbench.common.errors import InputError, NtbenchError
+from ntbench.common.files import opened
 from ntbench.engine.gguf.tensor import Extent
 
 
@@ -43,9 +45,11 @@ class ModelFiles:
         for descriptor in self.descriptors:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def reopen(self, shard: int, flags: int = 0) -> int:
-        """A descriptor of the same file with flags and read-ahead state of its own."""
-        return os.open(f"/proc/self/fd/{self.descriptors[shard]}", os.O_RDONLY | flags)
+    def reopen(self, shard: int, stack: ExitStack, flags: int = 0) -> int:
+        """A descriptor of the same file with its own flags and read-ahead state. `stack` closes it."""
+        return stack.enter_context(
+            opened(Path(f"/proc/self/fd/{self.descriptors[shard]}"), os.O_RDONLY | flags)
+        )
 
     def size_bytes(self, shard: int) -> int:
         return self._versions[shard][0]
@@ -53,7 +57,7 @@ class ModelFiles:
     def read(self, extents: Sequence[Extent]) -> bytes:
         """Fetch small ranges through the page cache, and join them."""
         if len(extents) > 1:
-            for extent in extents:  # lets the drive serve them side by side
+            for extent in extents:  # lets the drive serve them in parallel
                 descriptor = self.descriptors[extent.shard]
                 os.posix_fadvise(descriptor, extent.offset, extent.size_bytes, os.POSIX_FADV_WILLNEED)
         return b"".join(map(self._read_one, extents))

@@ -1,7 +1,7 @@
 """The `mmap` sources: weights are faulted in through the page cache and copied into the caller's buffer.
 
-Each range is dropped from the cache after its use. A model that is larger than RAM gets that from the
-kernel; one that is smaller would otherwise never touch the drive again, and would measure RAM.
+Each range is dropped from the page cache after use. The kernel does that anyway for a model larger than
+RAM. Without it, a smaller model would be read from the drive once, and the benchmark would measure RAM.
 """
 
 import ctypes
@@ -18,9 +18,9 @@ import numpy as np
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.sources.base import Read, Source
-from ntbench.engine.sources.files import ModelFiles, changed_error, kernel_read_bytes, read_error
-from ntbench.engine.sources.pool import ReadPool
+from ntbench.engine.sources.base import Read
+from ntbench.engine.sources.files import ModelFiles, changed_error, read_error
+from ntbench.engine.sources.pool import PooledSource
 
 MADV_COLD = 20
 MADV_POPULATE_READ = 22
@@ -57,23 +57,22 @@ def _copy(target: int, source: int, size_bytes: int) -> bool:
 
 
 class _Mapping:
-    def __init__(self, files: ModelFiles, shard: int, advised: bool) -> None:
+    def __init__(self, files: ModelFiles, shard: int, advised: bool, stack: ExitStack) -> None:
         self._path = files.paths[shard]
         self._size_bytes = files.size_bytes(shard)
         self._window_locks = [threading.Lock() for _ in range(4 * _ADVISED_THREADS)]
-        self._descriptor = files.reopen(shard)
+        self._descriptor = files.reopen(shard, stack)
         try:
-            self._map = mmap.mmap(self._descriptor, self._size_bytes, prot=mmap.PROT_READ)
-        except (OSError, ValueError) as error:
-            os.close(self._descriptor)
-            raise (
-                read_error(self._path, error) if isinstance(error, OSError) else changed_error(self._path)
-            ) from error
-        self._address: int = np.frombuffer(self._map, np.uint8).ctypes.data
+            mapping = stack.enter_context(mmap.mmap(self._descriptor, self._size_bytes, prot=mmap.PROT_READ))
+        except OSError as error:
+            raise read_error(self._path, error) from error
+        except ValueError as error:  # the file is now shorter than the mapping
+            raise changed_error(self._path) from error
+        self._address: int = np.frombuffer(mapping, np.uint8).ctypes.data
         if advised:
-            # Faults then read 2 MiB at a time. MADV_SEQUENTIAL and MADV_WILLNEED both measured slower.
+            # Faults then read 2 MiB at a time. MADV_SEQUENTIAL and MADV_WILLNEED are both slower.
             with suppress(OSError):
-                self._map.madvise(mmap.MADV_HUGEPAGE)
+                mapping.madvise(mmap.MADV_HUGEPAGE)
         with suppress(OSError):
             os.fdatasync(self._descriptor)  # dirty pages cannot be dropped
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -92,10 +91,6 @@ class _Mapping:
             # A last page that is shared with the next range stays, or it would be read twice.
             self._evict(offset, size_bytes - size_bytes % PAGE_BYTES)
 
-    def close(self) -> None:
-        self._map.close()
-        os.close(self._descriptor)
-
     def _evict(self, offset: int, size_bytes: int) -> None:
         if size_bytes:
             # Only whole folios can be dropped. This splits those that straddle the range's ends.
@@ -105,19 +100,14 @@ class _Mapping:
             os.posix_fadvise(self._descriptor, offset, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
-class MmapSource(Source):
+class MmapSource(PooledSource):
     """Plain: one thread and the kernel's own read-ahead. Advised: huge pages and several threads."""
 
     def __init__(self, files: ModelFiles, buffer: HostBuffer, *, advised: bool) -> None:
         self._buffer = buffer
-        self._mappings = []
         with ExitStack() as stack:
-            for shard in range(len(files.paths)):
-                self._mappings.append(_Mapping(files, shard, advised))
-                stack.callback(self._mappings[-1].close)
-            self._pool = ReadPool(_ADVISED_THREADS if advised else 1)
-            stack.callback(self._pool.close)
-            self._resources = stack.pop_all()
+            self._mappings = [_Mapping(files, shard, advised, stack) for shard in range(len(files.paths))]
+            super().__init__(_ADVISED_THREADS if advised else 1, stack)
 
     def start(self, extent: Extent, buffer_offset: int) -> Read:
         mapping = self._mappings[extent.shard]
@@ -129,10 +119,4 @@ class MmapSource(Source):
             partial(mapping.read, start, stop - start, target + start - first)
             for start, stop in pairwise(cuts)
         ]
-        return self._pool.submit(jobs, buffer_offset + lead)
-
-    def counted_bytes(self) -> int:
-        return kernel_read_bytes()
-
-    def close(self) -> None:
-        self._resources.close()
+        return self._submit(jobs, buffer_offset + lead)

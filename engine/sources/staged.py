@@ -1,4 +1,4 @@
-"""The `staged` source: O_DIRECT on a staged drive that the kernel has. It is the fair trial for `nvme`."""
+"""The `staged` source: O_DIRECT on a staged drive, through the kernel. It is the baseline for `nvme`."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,12 +9,10 @@ from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
 from ntbench.engine.sources.base import Read, Source
-from ntbench.engine.sources.direct import DEPTH, DirectReader, FileRange
-from ntbench.engine.sources.files import kernel_read_bytes
+from ntbench.engine.sources.direct import DEPTH, REQUEST_BYTES, DirectReader, FileRange
 from ntbench.engine.staging.block_device import PartitionReader, open_for_reading
-from ntbench.engine.staging.catalog import Locator, StagedModel
+from ntbench.engine.staging.catalog import StagedModel
 from ntbench.engine.staging.search import Survey, check_fresh
-from ntbench.engine.staging.striping import DriveRange
 from ntbench.engine.staging.volume import read_partition
 
 _DISKS = Path("/sys/block")
@@ -24,34 +22,23 @@ _HOW_TO_ENABLE = (
 )
 
 
-class StagedSource(Source):
+class StagedSource(DirectReader):
     def __init__(self, staged: StagedModel[PartitionReader], buffer: HostBuffer, devices: ExitStack) -> None:
-        self._devices = [partition.device for partition in staged.drives]
-        self._locator = Locator(staged.staging, staged.striping())
-        self._reader = DirectReader(buffer, depth=DEPTH * len(staged.drives))
-        self._resources = devices.pop_all()
-        self._resources.callback(self._reader.close)
+        self._staged = staged
+        super().__init__(buffer, devices, REQUEST_BYTES, DEPTH * len(staged.drives))
 
     def start(self, extent: Extent, buffer_offset: int) -> Read:
-        runs, lead_bytes = self._locator.locate(extent)
-        segments = [self._segment(run, buffer_offset) for run in runs]
-        return self._reader.start(segments, buffer_offset + lead_bytes)
-
-    def counted_bytes(self) -> int:
-        return kernel_read_bytes()
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _segment(self, run: DriveRange, buffer_offset: int) -> FileRange:
-        device, offset = self._devices[run.drive], run.offset - PARTITION_START_BYTES
-        return FileRange(
-            device.descriptor, offset, run.size_bytes, buffer_offset + run.done_bytes, device.name
-        )
+        located, lead_bytes = self._staged.locate(extent)
+        ranges = []
+        for drive, offset, size_bytes, done_bytes in located:
+            device, target = self._staged.drives[drive].device, buffer_offset + done_bytes
+            start = offset - PARTITION_START_BYTES
+            ranges.append(FileRange(device.descriptor, start, size_bytes, target, device.name))
+        return self._start_ranges(ranges, buffer_offset + lead_bytes)
 
 
 def staged_partitions() -> dict[Path, Path]:
-    """Our partitions that the kernel sees, each with its namespace. No other drive is ever opened."""
+    """Each ntbench partition's device, and its drive's. They come from sysfs: no other drive is opened."""
     found = {}
     for uevent in sorted(_DISKS.glob("nvme*/nvme*p1/uevent")):
         with suppress(OSError):  # the drive has just gone

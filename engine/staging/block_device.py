@@ -1,15 +1,16 @@
-"""A drive that the kernel's driver has, or an image of one."""
+"""Raw reads and writes of a block device, or of an image file that stands in for one."""
 
 import fcntl
 import os
 import stat
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 from ntbench.common.errors import NtbenchError, UnavailableError
+from ntbench.common.files import opened
 from ntbench.common.staged_drive import PARTITION_START_BYTES
 from ntbench.engine.backends.memory import HostBuffer
 
@@ -29,7 +30,7 @@ class BlockReader(Protocol):
 
 
 class BlockDevice:
-    """Borrows a descriptor. An image file has no block size of its own, and takes `image_block_bytes`."""
+    """The caller owns the descriptor. An image file has no block size, so it takes `image_block_bytes`."""
 
     def __init__(self, name: str, descriptor: int, image_block_bytes: int = 512) -> None:
         self.name = name
@@ -85,7 +86,7 @@ class BlockDevice:
 
 
 class PartitionReader:
-    """Our partition's own device, which a plain user may be allowed to read, at its drive's offsets."""
+    """Reads the partition's device, which `setup` lets a plain user open, by offsets on the whole drive."""
 
     def __init__(self, device: BlockDevice) -> None:
         self.device = device
@@ -99,7 +100,7 @@ class PartitionReader:
 
 @contextmanager
 def direct_io(name: str, descriptor: int) -> Iterator[BlockDevice]:
-    """Bypass the page cache for a while: the descriptor's owner may have unaligned writes to make."""
+    """Set O_DIRECT, and clear it afterwards: the descriptor's owner may have unaligned writes to make."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if stat.S_ISBLK(os.fstat(descriptor).st_mode):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
@@ -111,15 +112,12 @@ def direct_io(name: str, descriptor: int) -> Iterator[BlockDevice]:
 
 @contextmanager
 def open_for_reading(path: Path) -> Iterator[BlockDevice]:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise UnavailableError(
-            f"Cannot open {path}: {error.strerror}.",
-            "Use sudo. After `sudo ntbench setup --apply`, `run` and `compare` need none.",
-        ) from error
-    try:
-        with direct_io(str(path), descriptor) as device:
-            yield device
-    finally:
-        os.close(descriptor)
+    with ExitStack() as stack:
+        try:
+            descriptor = stack.enter_context(opened(path, os.O_RDONLY))
+        except OSError as error:
+            raise UnavailableError(
+                f"Cannot open {path}: {error.strerror}.",
+                "Use sudo. After `sudo ntbench setup --apply`, `run` and `compare` need none.",
+            ) from error
+        yield stack.enter_context(direct_io(str(path), descriptor))

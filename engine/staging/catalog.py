@@ -4,6 +4,8 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Generic
 
@@ -21,7 +23,7 @@ _SHORTEST_FINGERPRINT = 6
 
 @dataclass(frozen=True)
 class StagedModel(Generic[ReaderT_co]):
-    """The parts of one staging that were found, in order, and the drive of each."""
+    """The parts of one staged copy that were found, in stripe order, and the drive that holds each."""
 
     parts: tuple[StagedPart, ...]
     drives: tuple[ReaderT_co, ...]
@@ -40,12 +42,29 @@ class StagedModel(Generic[ReaderT_co]):
         count = f"{len(self.drives)} of {len(self.staging.shares_bytes)} drives"
         return names if self.complete else f"{names} (incomplete: {count})"
 
+    @cached_property
     def striping(self) -> Striping:
         return Striping(self.staging.shares_bytes, [part.start for part in self.parts])
 
+    @cached_property
+    def _tensors(self) -> list[tuple[int, int, int, int]]:
+        positions = self.staging.positions()
+        return sorted((tensor.shard, tensor.offset, tensor.size_bytes, start) for tensor, start in positions)
+
+    def locate(self, extent: Extent) -> tuple[list[DriveRange], int]:
+        """The whole pages of the drives that hold the extent, and its offset in the first page."""
+        index = bisect_right(self._tensors, (extent.shard, extent.offset, inf)) - 1
+        shard, offset, size_bytes, position = self._tensors[index]
+        within = extent.offset - offset
+        if shard != extent.shard or not 0 <= within <= size_bytes - extent.size_bytes:
+            raise ValueError(f"{extent} is not inside one tensor")
+        lead_bytes = within % PAGE_BYTES
+        pages_bytes = round_up(lead_bytes + extent.size_bytes, PAGE_BYTES)
+        return list(self.striping.ranges(position + within - lead_bytes, pages_bytes)), lead_bytes
+
 
 def staged_models(volumes: Iterable[StagedVolume[ReaderT_co]]) -> list[StagedModel[ReaderT_co]]:
-    """Newest first."""
+    """Group the parts on these volumes into models, newest first."""
     found: dict[Staging, dict[int, tuple[StagedPart, ReaderT_co]]] = {}
     for volume in volumes:
         for part in volume.manifest.parts:
@@ -77,26 +96,3 @@ def choose_staging(stagings: Sequence[Staging], wanted: str) -> Staging:
         f"{wanted!r} names {'several' if matches else 'none'} of the models there. Nothing was changed.",
         f"Name one by its fingerprint:{titles}" if titles else "Nothing is staged there.",
     )
-
-
-class Locator:
-    """Turns extents into page-aligned reads of the drives."""
-
-    def __init__(self, staging: Staging, striping: Striping) -> None:
-        self._striping = striping
-        self._tensors = sorted(
-            (tensor.shard, tensor.offset, tensor.size_bytes, position)
-            for tensor, position in staging.positions()
-        )
-        self._starts = [tensor[:2] for tensor in self._tensors]
-
-    def locate(self, extent: Extent) -> tuple[Sequence[DriveRange], int]:
-        """The runs that hold the extent, and how many bytes they hold before its first."""
-        index = bisect_right(self._starts, (extent.shard, extent.offset)) - 1
-        shard, offset, size_bytes, position = self._tensors[index]
-        within = extent.offset - offset
-        if shard != extent.shard or not 0 <= within <= size_bytes - extent.size_bytes:
-            raise ValueError(f"{extent} is not inside one tensor")
-        lead_bytes = within % PAGE_BYTES
-        pages_bytes = round_up(lead_bytes + extent.size_bytes, PAGE_BYTES)
-        return list(self._striping.runs(position + within - lead_bytes, pages_bytes)), lead_bytes

@@ -55,7 +55,7 @@ class PartitionTable:
         return int(_ENTRY.unpack_from(self.entries)[3] + 1) * self.block_bytes
 
     def primary(self) -> bytes:
-        """All that lies before the partition."""
+        """The protective MBR and the primary GPT, padded up to the start of the partition."""
         mbr = bytearray(self.block_bytes)
         blocks = min(self.header.alternate_lba, 0xFFFFFFFF)
         _MBR_RECORD.pack_into(mbr, _MBR_RECORD_OFFSET, 0, b"\0\2\0", _GPT_PROTECTIVE, b"\xff" * 3, 1, blocks)
@@ -77,7 +77,7 @@ class PartitionTable:
 
 
 def partition_end_bytes(drive: BlockReader) -> int:
-    """Where a new partition ends: a MiB or more before the drive does, since other formats sign there."""
+    """Where a new partition ends: 1 MiB or more from the end, where other formats put signatures."""
     return (drive.size_bytes // MIB - 1) * MIB
 
 
@@ -112,7 +112,7 @@ def new_table(drive: BlockReader) -> PartitionTable:
 
 
 def read_table(drive: BlockReader) -> PartitionTable | None:
-    """The primary table, if it is whole, fits the drive, and holds our partition and no other."""
+    """The primary table, if it is intact, fits the drive, and holds our partition and no other."""
     block_bytes = drive.block_bytes
     content = drive.read(block_bytes, block_bytes + _ARRAY_BYTES)
     header = _GptHeader(*_HEADER.unpack_from(content))

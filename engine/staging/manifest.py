@@ -1,7 +1,8 @@
-"""The list of what a drive holds, and its stored form."""
+"""The manifest, which lists the models on a staged drive, and its encoding."""
 
 import hashlib
 import struct
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 from typing import Annotated, Self
@@ -11,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from ntbench.common.sizes import MIB, round_up
 from ntbench.common.text import printable
 from ntbench.engine.backends.memory import PAGE_BYTES
+from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.staging.block_device import BlockReader
 from ntbench.engine.staging.striping import part_bytes
 
@@ -41,8 +43,13 @@ class StagedTensor(_Record):
         return round_up(self.size_bytes, PAGE_BYTES)
 
 
+def stream_positions(tensors: Iterable[Tensor | StagedTensor]) -> list[int]:
+    """Where each tensor starts in the stream, and then where the stream ends."""
+    return list(accumulate((round_up(tensor.size_bytes, PAGE_BYTES) for tensor in tensors), initial=0))
+
+
 class Staging(_Record):
-    """One run of `stage`. Each of its drives has the same record."""
+    """What one run of `stage` wrote. Each of the model's drives stores the same record."""
 
     id: _Hex
     time_ns: _Count
@@ -55,12 +62,11 @@ class Staging(_Record):
 
     @cached_property
     def stream_bytes(self) -> int:
-        return sum(tensor.padded_bytes for tensor in self.tensors)
+        return stream_positions(self.tensors)[-1]
 
     def positions(self) -> list[tuple[StagedTensor, int]]:
         """Each tensor with its place in the stream."""
-        starts = accumulate((tensor.padded_bytes for tensor in self.tensors), initial=0)
-        return list(zip(self.tensors, starts, strict=False))
+        return list(zip(self.tensors, stream_positions(self.tensors), strict=False))
 
     @property
     def title(self) -> str:

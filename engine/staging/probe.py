@@ -1,4 +1,4 @@
-"""Measures the drives that a model is to be striped over."""
+"""Measures the read bandwidth of the drives that a model is to be striped over."""
 
 import os
 import time
@@ -30,23 +30,23 @@ def _write_sample(volume: StagedVolume[BlockDevice], stream_bytes: int) -> range
     return offsets
 
 
-def _rate_of_one_reader(device: BlockDevice, offsets: range, reader: int) -> float:
+def _reader_bandwidth(device: BlockDevice, offsets: range, reader: int) -> float:
     pages = HostBuffer(offsets.step).bytes.data
-    turns = cycle(offsets[reader::_READERS] or offsets)
+    places = cycle(offsets[reader::_READERS] or offsets)
     read_bytes, elapsed_s, start_s = 0, 0.0, time.perf_counter()
     while elapsed_s < _DURATION_S:
-        device.read_into(next(turns), pages)
+        device.read_into(next(places), pages)
         read_bytes += len(pages)
         elapsed_s = time.perf_counter() - start_s
     return read_bytes / elapsed_s
 
 
 def measure_bandwidths(volumes: Sequence[StagedVolume[BlockDevice]], stream_bytes: int) -> list[float]:
-    """Bytes per second of each drive while all are read at once, as they will be: they may share a link."""
+    """Each drive's bytes per second. All are read at once, as in a run, since they may share a PCIe link."""
     samples = [(volume.drive, _write_sample(volume, stream_bytes)) for volume in volumes]
     with ThreadPoolExecutor(_READERS * len(volumes)) as pool:
         readers = [
-            [pool.submit(_rate_of_one_reader, device, offsets, reader) for reader in range(_READERS)]
+            [pool.submit(_reader_bandwidth, device, offsets, reader) for reader in range(_READERS)]
             for device, offsets in samples
         ]
     return [sum(reader.result() for reader in drive) for drive in readers]

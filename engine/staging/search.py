@@ -1,23 +1,19 @@
-"""Finds the staged copy of a model by its fingerprint, and makes sure that it is the file's equal."""
+"""Finds the staged copy of a model by its fingerprint, and checks that the file has not changed since."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Generic
 
 from ntbench.common.errors import MismatchError, NtbenchError, UnavailableError
 from ntbench.common.files import cache_folder, write_atomically
 from ntbench.common.progress import Progress, silent
+from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.model import Model
 from ntbench.engine.staging.catalog import StagedModel, staged_models
 from ntbench.engine.staging.manifest import Staging
-from ntbench.engine.staging.tensors import (
-    checksum,
-    files_stamp,
-    for_each_tensor,
-    padded_chunks,
-    staging_order,
-)
+from ntbench.engine.staging.tensors import checksum, files_stamp, map_tensors, padded_chunks, staging_order
 from ntbench.engine.staging.volume import ReaderT_co, StagedVolume
 
 
@@ -30,7 +26,7 @@ class Survey(Generic[ReaderT_co]):
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
-        """One bad drive must not hide a model on another."""
+        """Record an error and carry on, so that one bad drive does not hide a model on another."""
         try:
             yield
         except NtbenchError as error:
@@ -50,30 +46,26 @@ class Survey(Generic[ReaderT_co]):
         return [staged for staged in models if not only or staged.staging.fingerprint == only.fingerprint]
 
     def find(self, model: Model, kind: str, fix: str) -> StagedModel[ReaderT_co]:
-        """The newest whole copy. `kind` says which drives were surveyed, and `fix` how to get one."""
+        """The newest complete copy. `kind` says which drives were surveyed, and `fix` how to get one."""
         for staged in self.models(model):
             if staged.complete:
                 return staged
         causes = [f"No {kind} holds {model.name} ({model.fingerprint[:12]})."]
-        causes += _near_misses(model, self.models())
+        for staged in self.models():
+            staging, found = staged.staging, len(staged.parts)
+            if staging.fingerprint == model.fingerprint:
+                causes.append(f"It is striped over {len(staging.shares_bytes)} drives; found {found}.")
+            elif staging.name == model.name:
+                causes.append(f"{staging.title} is staged, but is a different file.")
         causes += (problem.cause for problem in self.problems)
         fixes = dict.fromkeys(problem.fix for problem in self.problems)
         raise UnavailableError(" ".join(causes), "\n".join([*fixes, fix]))
 
 
-def _near_misses(model: Model, models: Iterable[StagedModel[ReaderT_co]]) -> Iterator[str]:
-    for staged in models:
-        staging = staged.staging
-        if staging.fingerprint == model.fingerprint:
-            yield f"It is striped over {len(staging.shares_bytes)} drives; found {len(staged.parts)}."
-        elif staging.name == model.name:
-            yield f"{staging.title} is staged, but is a different file."
-
-
 def check_fresh(model: Model, staging: Staging, progress: Progress = silent) -> None:
-    """Refuse a copy whose file has been edited since, which a sampled fingerprint can miss.
+    """Refuse a copy whose file was edited after staging. The fingerprint samples, and so can miss that.
 
-    A file that may have changed, such as a copy, is checked against every checksum, once.
+    A file with another inode, size or time is hashed in full, and a match is remembered in the cache.
     """
     stamp = files_stamp(model)
     if stamp == staging.files_stamp:
@@ -82,24 +74,18 @@ def check_fresh(model: Model, staging: Staging, progress: Progress = silent) -> 
     with suppress(OSError):
         if receipt.exists():
             return
-    if changed := _changed_tensors(model, staging, progress):
+    tensors = staging_order(model)
+    sha256s = {(tensor.shard, tensor.offset, tensor.size_bytes): tensor.sha256 for tensor in staging.tensors}
+
+    def differs(tensor: Tensor, _: int) -> bool:
+        expected = sha256s.get((tensor.shard, tensor.offset, tensor.size_bytes))
+        return expected != checksum(padded_chunks(model, tensor))
+
+    verdicts = map_tensors(differs, tensors, "Comparing the file with its staged copy", progress)
+    if changed := [tensor.name for tensor in compress(tensors, verdicts)]:
         raise MismatchError(
             f"The staged copy of {staging.title} is stale: {changed[0]} differs in {model.paths[0].name}.",
             "Stage it again: sudo ntbench stage MODEL DEVICE (first `sudo ntbench unbind DEVICE`, if bound).",
         )
     with suppress(NtbenchError):  # without a receipt the check is only repeated
         write_atomically(receipt, b"")
-
-
-def _changed_tensors(model: Model, staging: Staging, progress: Progress) -> list[str]:
-    tensors = staging_order(model)
-    staged = {(tensor.shard, tensor.offset, tensor.size_bytes): tensor.sha256 for tensor in staging.tensors}
-
-    def differs(index: int) -> bool:
-        tensor = tensors[index]
-        expected = staged.get((tensor.shard, tensor.offset, tensor.size_bytes))
-        return expected != checksum(padded_chunks(model, tensor))
-
-    sizes_bytes = [tensor.size_bytes for tensor in tensors]
-    verdicts = for_each_tensor(differs, sizes_bytes, "Comparing the file with its staged copy", progress)
-    return [tensor.name for tensor, verdict in zip(tensors, verdicts, strict=True) if verdict]

@@ -1,4 +1,4 @@
-"""How a model's stream of tensors is dealt out to its drives."""
+"""Stripes a model over its drives. The stream is all of its tensors end to end, each padded to a page."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ _FEWEST_STRIPES = 16
 
 
 class DriveRange(NamedTuple):
-    """Bytes that lie together both in the stream and on one drive."""
+    """Bytes that are contiguous both in the stream and on one drive."""
 
     drive: int
     offset: int
     size_bytes: int
-    done_bytes: int  # how much of the requested range comes before this run
+    done_bytes: int  # how much of the requested range comes before this one
 
 
 def shares_for(stream_bytes: int, rates: Sequence[float]) -> tuple[int, ...]:
@@ -35,20 +35,20 @@ def part_bytes(stream_bytes: int, shares_bytes: Sequence[int], drive: int) -> in
 
 
 class Striping:
-    """The stream is cut into stripes. Each drive holds its share of each, end to end from its start."""
+    """The stream is cut into stripes. A drive stores its shares of them end to end, from its start."""
 
     def __init__(self, shares_bytes: Sequence[int], starts: Sequence[int]) -> None:
         self._shares_bytes = shares_bytes
         self._starts = starts
         self._ends = list(accumulate(shares_bytes))
 
-    def runs(self, position: int, size_bytes: int) -> Iterator[DriveRange]:
+    def ranges(self, position: int, size_bytes: int) -> Iterator[DriveRange]:
         done_bytes = 0
         while done_bytes < size_bytes:
             stripe, within = divmod(position + done_bytes, self._ends[-1])
             drive = bisect_right(self._ends, within)
             left_in_share = self._ends[drive] - within
             offset = self._starts[drive] + (stripe + 1) * self._shares_bytes[drive] - left_in_share
-            run_bytes = min(left_in_share, size_bytes - done_bytes)
-            yield DriveRange(drive, offset, run_bytes, done_bytes)
-            done_bytes += run_bytes
+            range_bytes = min(left_in_share, size_bytes - done_bytes)
+            yield DriveRange(drive, offset, range_bytes, done_bytes)
+            done_bytes += range_bytes

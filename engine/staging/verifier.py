@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import compress
 
 from ntbench.common.errors import MismatchError, UnavailableError
 from ntbench.common.progress import Progress
@@ -9,8 +10,9 @@ from ntbench.engine.models import Model
 from ntbench.engine.staging.block_device import BlockReader
 from ntbench.engine.staging.catalog import StagedModel
 from ntbench.engine.staging.gpt import table_without_backup
+from ntbench.engine.staging.manifest import StagedTensor
 from ntbench.engine.staging.search import Survey, check_fresh
-from ntbench.engine.staging.tensors import CHUNK_BYTES, checksum, for_each_tensor
+from ntbench.engine.staging.tensors import CHUNK_BYTES, checksum, map_tensors
 from ntbench.engine.staging.volume import StagedVolume
 
 _MOST_NAMES = 5
@@ -51,27 +53,23 @@ def _verify(staged: StagedModel[BlockReader], model: Model | None, progress: Pro
 
 
 def damaged_tensors(staged: StagedModel[BlockReader], progress: Progress) -> list[str]:
-    """The names of the tensors that are not as they were written. The model must be complete."""
-    striping = staged.striping()
-    positions = staged.staging.positions()
+    """The names of the tensors that fail their checksums. The model must be complete."""
 
     def chunks(position: int, size_bytes: int) -> Iterator[memoryview]:
-        for done_bytes in range(0, size_bytes, CHUNK_BYTES):
-            for run in striping.runs(position + done_bytes, min(CHUNK_BYTES, size_bytes - done_bytes)):
-                yield staged.drives[run.drive].read(run.offset, run.size_bytes)
+        for start in range(0, size_bytes, CHUNK_BYTES):
+            for span in staged.striping.ranges(position + start, min(CHUNK_BYTES, size_bytes - start)):
+                yield staged.drives[span.drive].read(span.offset, span.size_bytes)
 
-    def differs(index: int) -> bool:
-        tensor, position = positions[index]
+    def differs(tensor: StagedTensor, position: int) -> bool:
         return checksum(chunks(position, tensor.padded_bytes)) != tensor.sha256
 
     tensors = staged.staging.tensors
-    sizes_bytes = [tensor.size_bytes for tensor in tensors]
-    verdicts = for_each_tensor(differs, sizes_bytes, f"Reading back {staged.staging.name}", progress)
-    return [tensor.name for tensor, verdict in zip(tensors, verdicts, strict=True) if verdict]
+    verdicts = map_tensors(differs, tensors, f"Reading back {staged.staging.name}", progress)
+    return [tensor.name for tensor in compress(tensors, verdicts)]
 
 
 def damaged_spares(volume: StagedVolume[BlockReader]) -> list[str]:
-    """What is damaged, though the drive works without it."""
+    """The redundant copies that are damaged. The drive still works without them."""
     spares = {
         "one copy of the manifest": all(volume.copies),
         "the backup partition table": not table_without_backup(volume.drive),

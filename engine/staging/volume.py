@@ -73,7 +73,7 @@ def read_volume(drive: _ReaderT) -> StagedVolume[_ReaderT] | None:
 
 
 def read_partition(drive: _ReaderT, end_bytes: int) -> StagedVolume[_ReaderT]:
-    """Reads nothing outside the partition."""
+    """Read the label and the manifests, and nothing outside the partition."""
     label = drive.read(PARTITION_START_BYTES, PAGE_BYTES)
     (version,) = _UINT32.unpack_from(label, len(MAGIC))
     if label != _label(version):
@@ -98,12 +98,8 @@ def _read_back(device: BlockDevice, manifest: Manifest) -> StagedVolume[BlockDev
     return volume
 
 
-def room_when_empty(drive: BlockReader) -> int:
-    return max(0, gpt.partition_end_bytes(drive) - DATA_START)
-
-
 def create_volume(device: BlockDevice) -> StagedVolume[BlockDevice]:
-    """Make the drive an empty staged one, whatever it holds."""
+    """Format the drive as an empty staged one, whatever it holds."""
     table = gpt.new_table(device)
     manifest = Manifest(generation=0, parts=())
     head = bytearray(DATA_START)
@@ -118,7 +114,7 @@ def create_volume(device: BlockDevice) -> StagedVolume[BlockDevice]:
 
 
 def commit(volume: StagedVolume[BlockDevice], parts: Iterable[StagedPart]) -> StagedVolume[BlockDevice]:
-    """Replace the manifest. One whole copy, the old or the new, is on the drive at every moment."""
+    """Replace the manifest. One intact copy, the old or the new, is on the drive at every moment."""
     device = volume.drive
     manifest = Manifest(generation=volume.manifest.generation + 1, parts=tuple(parts))
     content = manifest.encode()

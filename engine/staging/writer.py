@@ -1,4 +1,4 @@
-"""Puts models on drives and takes them off. The caller has run the guards and holds the drives.
+"""Stages models and removes them. The caller has run the guards and opened the drives exclusively.
 
 Only free space is written until the manifest is committed, so a kill at any moment loses nothing.
 """
@@ -6,35 +6,22 @@ Only free space is written until the manifest is committed, so a kill at any mom
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate
 
 from ntbench.common.errors import InputError, MismatchError, RefusedError
 from ntbench.common.progress import Progress, silent
-from ntbench.common.sizes import format_size, round_up
+from ntbench.common.sizes import format_size
 from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.model import Model
 from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.catalog import StagedModel, choose_staging, staged_models
-from ntbench.engine.staging.manifest import StagedPart, StagedTensor, Staging
+from ntbench.engine.staging.gpt import partition_end_bytes
+from ntbench.engine.staging.manifest import StagedPart, StagedTensor, Staging, stream_positions
 from ntbench.engine.staging.probe import measure_bandwidths
 from ntbench.engine.staging.striping import Striping, part_bytes, shares_for
-from ntbench.engine.staging.tensors import (
-    checksum,
-    files_stamp,
-    for_each_tensor,
-    padded_chunks,
-    staging_order,
-)
+from ntbench.engine.staging.tensors import checksum, files_stamp, map_tensors, padded_chunks, staging_order
 from ntbench.engine.staging.verifier import damaged_tensors
-from ntbench.engine.staging.volume import (
-    StagedVolume,
-    commit,
-    create_volume,
-    mend,
-    read_volume,
-    room_when_empty,
-)
+from ntbench.engine.staging.volume import DATA_START, StagedVolume, commit, create_volume, mend, read_volume
 
 
 def stage_model(
@@ -42,8 +29,11 @@ def stage_model(
 ) -> StagedModel[BlockDevice]:
     """Write the model, in place of an earlier copy. The `fresh` devices lose all that they hold."""
     check_room(model, devices, fresh)
-    stamp, tensors, stream_bytes = files_stamp(model), staging_order(model), _stream_bytes(model)
-    volumes = [_prepare(device, fresh=device in fresh) for device in devices]
+    stamp, stream_bytes = files_stamp(model), stream_positions(staging_order(model))[-1]
+    volumes = []
+    for device in devices:
+        volumes.append(create_volume(device) if device in fresh else mend(_staged_volume(device)))
+        device.reread_partitions()
     rates = measure_bandwidths(volumes, stream_bytes) if len(volumes) > 1 else [1.0]
     shares_bytes = shares_for(stream_bytes, rates)
     starts = [
@@ -58,7 +48,7 @@ def stage_model(
         fingerprint=model.fingerprint,
         files_stamp=stamp,
         shares_bytes=shares_bytes,
-        tensors=_write_tensors(model, tensors, devices, Striping(shares_bytes, starts), progress),
+        tensors=_write_tensors(model, devices, Striping(shares_bytes, starts), progress),
     )
     parts = tuple(StagedPart(index=index, start=start, staging=staging) for index, start in enumerate(starts))
     staged = StagedModel(parts, tuple(devices))
@@ -69,12 +59,14 @@ def stage_model(
         )
     if files_stamp(model) != stamp:
         raise InputError(f"{model.paths[0]} changed meanwhile, so it was not staged.", "Stage it again.")
-    _publish(volumes, parts)
+    # An earlier copy is dropped only once the new one is committed on all of its drives.
+    volumes = [commit(old, (*old.manifest.parts, part)) for old, part in zip(volumes, parts, strict=True)]
+    remove_model(volumes, staging.fingerprint, keep_id=staging.id)
     return staged
 
 
 def remove_named(devices: Sequence[BlockDevice], wanted: str, confirm: Callable[[str], None]) -> str:
-    """Remove the model that `wanted` names, unless `confirm` raises when given its title. Return that."""
+    """Remove the model that `wanted` names, and return its title. `confirm` gets it first, and may raise."""
     volumes = [_staged_volume(device) for device in devices]
     staging = choose_staging([staged.staging for staged in staged_models(volumes)], wanted)
     confirm(staging.title)
@@ -82,10 +74,11 @@ def remove_named(devices: Sequence[BlockDevice], wanted: str, confirm: Callable[
     return staging.title
 
 
-def remove_model(volumes: Sequence[StagedVolume[BlockDevice]], fingerprint: str) -> None:
+def remove_model(volumes: Sequence[StagedVolume[BlockDevice]], fingerprint: str, keep_id: str = "") -> None:
     for volume in volumes:
-        kept = [part for part in volume.manifest.parts if part.staging.fingerprint != fingerprint]
-        if len(kept) < len(volume.manifest.parts):
+        parts = volume.manifest.parts
+        kept = [one for one in parts if one.staging.fingerprint != fingerprint or one.staging.id == keep_id]
+        if len(kept) < len(parts):
             commit(volume, kept)
 
 
@@ -103,32 +96,21 @@ def _no_room(names: str, needed_bytes: int, room_bytes: int) -> InputError:
     )
 
 
-def _stream_bytes(model: Model) -> int:
-    return sum(round_up(tensor.size_bytes, PAGE_BYTES) for tensor in staging_order(model))
-
-
 def check_room(model: Model, devices: Sequence[BlockDevice], fresh: Collection[BlockDevice]) -> None:
-    """Refuse what can be foreseen. Writes nothing."""
-    stream_bytes, rooms_bytes = _stream_bytes(model), []
+    """Refuse drives that are too small or have an unsupported block size. Writes nothing."""
+    stream_bytes, rooms_bytes = stream_positions(staging_order(model))[-1], []
     for device in devices:
         if device.block_bytes > PAGE_BYTES:
             raise RefusedError(
                 f"{device.name} has blocks of {device.block_bytes} bytes.", "Use 512 or 4096-byte blocks."
             )
-        room_bytes = (
-            room_when_empty(device) if device in fresh else max(map(len, _staged_volume(device).gaps()))
-        )
+        empty = [range(DATA_START, partition_end_bytes(device))]
+        room_bytes = max(map(len, empty if device in fresh else _staged_volume(device).gaps()))
         if not room_bytes:
             raise _no_room(device.name, stream_bytes // len(devices), 0)
         rooms_bytes.append(room_bytes)
     if sum(rooms_bytes) < stream_bytes:
         raise _no_room(" and ".join(device.name for device in devices), stream_bytes, sum(rooms_bytes))
-
-
-def _prepare(device: BlockDevice, *, fresh: bool) -> StagedVolume[BlockDevice]:
-    volume = create_volume(device) if fresh else mend(_staged_volume(device))
-    device.reread_partitions()
-    return volume
 
 
 def _allocate(volume: StagedVolume[BlockDevice], size_bytes: int) -> int:
@@ -140,47 +122,25 @@ def _allocate(volume: StagedVolume[BlockDevice], size_bytes: int) -> int:
 
 
 def _write_tensors(
-    model: Model,
-    tensors: Sequence[Tensor],
-    devices: Sequence[BlockDevice],
-    striping: Striping,
-    progress: Progress,
+    model: Model, devices: Sequence[BlockDevice], striping: Striping, progress: Progress
 ) -> tuple[StagedTensor, ...]:
-    positions = list(accumulate((round_up(tensor.size_bytes, PAGE_BYTES) for tensor in tensors), initial=0))
-
     def written_chunks(tensor: Tensor, position: int) -> Iterator[memoryview]:
         for chunk in padded_chunks(model, tensor):
-            for drive, offset, size_bytes, done_bytes in striping.runs(position, len(chunk)):
+            for drive, offset, size_bytes, done_bytes in striping.ranges(position, len(chunk)):
                 devices[drive].write_from(offset, chunk[done_bytes : done_bytes + size_bytes])
             position += len(chunk)
             yield chunk
 
-    def write(index: int) -> StagedTensor:
-        tensor = tensors[index]
+    def write(tensor: Tensor, position: int) -> StagedTensor:
         return StagedTensor(
             name=tensor.name,
             shard=tensor.shard,
             offset=tensor.offset,
             size_bytes=tensor.size_bytes,
-            sha256=checksum(written_chunks(tensor, positions[index])),
+            sha256=checksum(written_chunks(tensor, position)),
         )
 
-    written = for_each_tensor(
-        write, [tensor.size_bytes for tensor in tensors], f"Writing {model.name}", progress
-    )
+    written = map_tensors(write, staging_order(model), f"Writing {model.name}", progress)
     for device in devices:
         device.flush()
     return tuple(written)
-
-
-def _publish(volumes: Sequence[StagedVolume[BlockDevice]], parts: Sequence[StagedPart]) -> None:
-    """An earlier copy goes only once the new one is on all of its drives."""
-    volumes = [
-        commit(volume, (*volume.manifest.parts, part)) for volume, part in zip(volumes, parts, strict=True)
-    ]
-    for volume, new in zip(volumes, parts, strict=True):
-        others = [
-            part for part in volume.manifest.parts if part.staging.fingerprint != new.staging.fingerprint
-        ]
-        if len(others) + 1 < len(volume.manifest.parts):
-            commit(volume, (*others, new))

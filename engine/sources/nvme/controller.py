@@ -7,11 +7,16 @@ from contextlib import suppress
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.sources.nvme import spec
-from ntbench.engine.sources.nvme.pci import set_bus_master
 from ntbench.engine.sources.nvme.prp import LONGEST_TRANSFER_BYTES
 from ntbench.engine.sources.nvme.queues import QueuePair
 from ntbench.engine.sources.nvme.spec import AdminOpcode, Register
 from ntbench.engine.sources.nvme.vfio import Container, VfioDevice
+
+# The Command register in PCI configuration space, in the names of <linux/pci_regs.h>
+PCI_COMMAND = 0x04
+PCI_COMMAND_MEMORY = 1 << 1
+PCI_COMMAND_MASTER = 1 << 2
+PCI_COMMAND_INTX_DISABLE = 1 << 10
 
 _ADMIN_ENTRIES = 32
 _IO_ENTRIES = 1024
@@ -51,7 +56,7 @@ class Controller:
         self._running = True
 
     def stop(self) -> None:
-        """Shut down in good order if the controller still answers. It can do no DMA afterwards."""
+        """Shut down cleanly if the controller still answers. It can do no DMA afterwards."""
         try:
             if self._running:
                 self._running = False
@@ -59,7 +64,7 @@ class Controller:
                     self._shut_down()
         finally:
             with suppress(OSError):  # the device is gone
-                set_bus_master(self._device, enabled=False)
+                self._set_bus_master(enabled=False)
 
     @property
     def transfer_limit_bytes(self) -> int:
@@ -95,6 +100,13 @@ class Controller:
             "Run again, which resets it. If this repeats, check its seating and cooling, and `sudo dmesg`.",
         )
 
+    def _set_bus_master(self, *, enabled: bool) -> None:
+        """Allow or forbid all DMA by the device. Its registers stay reachable and INTx stays off."""
+        command = int.from_bytes(self._device.read_config(PCI_COMMAND, 2), "little")
+        command |= PCI_COMMAND_MEMORY | PCI_COMMAND_INTX_DISABLE
+        command = command | PCI_COMMAND_MASTER if enabled else command & ~PCI_COMMAND_MASTER
+        self._device.write_config(PCI_COMMAND, command.to_bytes(2, "little"))
+
     def _csts(self) -> int:
         csts = self._bar0[Register.CSTS]
         if csts == spec.ALL_ONES:
@@ -119,7 +131,7 @@ class Controller:
         bar0[Register.AQA] = _ADMIN_ENTRIES - 1 << 16 | _ADMIN_ENTRIES - 1
         for register, iova in ((Register.ASQ, self._admin.sq_iova), (Register.ACQ, self._admin.cq_iova)):
             bar0[register + 1], bar0[register] = divmod(iova, 2**32)
-        set_bus_master(self._device, enabled=True)
+        self._set_bus_master(enabled=True)
         # Some controllers want their configuration before the write that enables them.
         bar0[Register.CC] = spec.CC_IOSQES | spec.CC_IOCQES
         bar0[Register.CC] = spec.CC_IOSQES | spec.CC_IOCQES | spec.CC_EN

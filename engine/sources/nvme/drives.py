@@ -1,14 +1,10 @@
-"""The drives that `bind` gave us, opened together in one container."""
+"""Opens the drives that `ntbench bind` handed to VFIO, all in one container."""
 
 import platform
-import threading
-import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from ntbench.common.errors import UnavailableError
-from ntbench.common.sizes import KIB
-from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import BlockRange, ReadQueue, Transfer
@@ -17,41 +13,14 @@ from ntbench.engine.sources.nvme.vfio import Container
 from ntbench.engine.staging.search import Survey
 from ntbench.engine.staging.volume import read_volume
 
-_BOUNCE_BYTES = 512 * KIB
 _LBADS = range(9, 13)  # blocks of 512 to 4096 bytes
 
 
-class _Bounce:
-    """Blocking reads through a small buffer: for manifests and for checks, never for a run's weights."""
-
-    def __init__(self, container: Container) -> None:
-        self._buffer = HostBuffer(_BOUNCE_BYTES)
-        self._target = DmaTarget(container, self._buffer)
-        self._in_use = threading.Lock()
-
-    def read(self, namespace: "NamespaceReader", offset: int, size_bytes: int) -> memoryview:
-        content = bytearray()
-        for start in range(offset, offset + size_bytes, _BOUNCE_BYTES):
-            step_bytes = min(_BOUNCE_BYTES, offset + size_bytes - start)
-            transfer = Transfer(step_bytes)
-            with self._in_use:
-                namespace.add(transfer, start, step_bytes, self._target, 0)
-                while (pause_s := namespace.reads.poll()) and transfer.missing_bytes:
-                    time.sleep(pause_s)
-                content += self._buffer.bytes.data[:step_bytes]
-        return memoryview(content)
-
-
 class NamespaceReader:
-    """A `BlockReader` that our own driver reads."""
+    """A `BlockReader` for one namespace, through our own driver."""
 
     def __init__(
-        self,
-        controller: Controller,
-        reads: ReadQueue,
-        bounce: _Bounce,
-        nsid: int,
-        identity: IdentifyNamespace,
+        self, controller: Controller, reads: ReadQueue, nsid: int, identity: IdentifyNamespace
     ) -> None:
         self.name = controller.address
         if identity.ms or identity.lbads not in _LBADS:
@@ -65,19 +34,17 @@ class NamespaceReader:
         self.block_bytes = 1 << identity.lbads
         self.size_bytes = identity.nsze << identity.lbads
         self.reads = reads
-        self._bounce = bounce
         self._nsid = nsid
         self._lbads = identity.lbads
 
     def add(
         self, transfer: Transfer, offset: int, size_bytes: int, target: DmaTarget, target_offset: int
     ) -> None:
-        self.reads.add(
-            BlockRange(transfer, self._nsid, self._lbads, offset, size_bytes, target, target_offset)
-        )
+        span = BlockRange(transfer, self._nsid, self._lbads, offset, size_bytes, target, target_offset)
+        self.reads.add(span)
 
     def read(self, offset: int, size_bytes: int) -> memoryview:
-        return self._bounce.read(self, offset, size_bytes)
+        return self.reads.read_blocking(self._nsid, self._lbads, offset, size_bytes)
 
 
 class BoundDrives:
@@ -95,7 +62,7 @@ class BoundDrives:
             self._stack = self._stack.pop_all()
 
     def keep_only(self, addresses: Collection[str]) -> None:
-        """Leave the other drives to other runs."""
+        """Release the other drives, so that other processes can use them."""
         for address in [address for address in self._attached if address not in addresses]:
             self._attached.remove(address)
             if controller := self._controllers.pop(address, None):
@@ -122,12 +89,11 @@ class BoundDrives:
                 self._start(address)
 
     def _start(self, address: str) -> None:
-        controller = self._controllers[address] = Controller(
-            self.container, self.container.open_device(address)
-        )
+        device = self.container.open_device(address)
+        controller = self._controllers[address] = Controller(self.container, device)
         controller.start()
-        reads, bounce = ReadQueue(controller), _Bounce(self.container)
+        reads = ReadQueue(controller, self.container)
         for nsid, identity in controller.namespaces().items():
             with self.survey.noting_problems():
-                if volume := read_volume(NamespaceReader(controller, reads, bounce, nsid, identity)):
+                if volume := read_volume(NamespaceReader(controller, reads, nsid, identity)):
                     self.survey.volumes.append(volume)

@@ -13,10 +13,10 @@ LONGEST_TRANSFER_BYTES = _STEP * PAGE_BYTES
 
 
 class DmaTarget:
-    """A buffer that a drive can read into, at any page and with no list to build for the command.
+    """A buffer with a prebuilt PRP list for a transfer to any of its pages.
 
-    A PRP list may start anywhere in a page, but must be chained to go past its end. So each page of
-    lists names twice as many buffer pages as lie between its first and the next one's first.
+    A PRP list may start anywhere in a page, but needs chaining to run past that page's end. To avoid it the
+    list pages overlap: each holds 512 entries and starts 256 after the last. A transfer needs at most 256.
     """
 
     def __init__(self, container: Container, buffer: HostBuffer) -> None:

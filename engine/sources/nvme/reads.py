@@ -1,34 +1,38 @@
 """The NVM command set's Read: splits transfers into commands, and keeps a controller's queue full."""
 
+import threading
 import time
 from collections import deque
 from typing import NamedTuple
 
 from ntbench.common.errors import NtbenchError
+from ntbench.common.sizes import KIB
+from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.sources.base import Read
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.spec import CQE_CID, CQE_STATUS_SHIFT, OPCODE_READ, status_text
+from ntbench.engine.sources.nvme.vfio import Container
 
 HEALTH_INTERVAL_S = 0.25
 
+_BOUNCE_BYTES = 512 * KIB
 _SHORTEST_PAUSE_S = 50e-6
 _LONGEST_PAUSE_S = 2e-3
 # Four times a Gen5 drive's rate: no drive gets through more than a quarter of its queue in one pause.
 _PAUSE_BYTES_PER_S = 64e9
 
 
-class Transfer:
-    """Counts down as its bytes arrive, from one drive or from several."""
+class Transfer(Read):
+    """A read that counts down as its bytes arrive, from one drive or from several."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, data_offset: int = 0) -> None:
+        super().__init__(data_offset)
         self.missing_bytes = size_bytes
-
-    def finish(self) -> None:
-        """Called by the polling thread when the last byte is there."""
 
 
 class BlockRange(NamedTuple):
-    """Whole blocks of one namespace, and the page of a buffer at which they are to land."""
+    """Whole blocks of one namespace, and the page of a buffer that they are read into."""
 
     transfer: Transfer
     nsid: int
@@ -40,26 +44,42 @@ class BlockRange(NamedTuple):
 
 
 class ReadQueue:
-    """One thread at a time may use it. Its first error is its last word."""
+    """One thread at a time may add and poll. After an error, every `poll` raises that error again."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, container: Container) -> None:
         self.completed_bytes = 0
         self._controller = controller
         self._queue = controller.io_queue
         self._limit_bytes = controller.transfer_limit_bytes
         self._backlog: deque[BlockRange] = deque()
-        self._sent_bytes = 0  # of the first segment in the backlog
+        self._sent_bytes = 0  # of the first range in the backlog
         self._free_cids = list(range(self._queue.entries - 1))
         self._in_flight: dict[int, tuple[Transfer, int, int]] = {}  # by CID, with its offset and size
         self._in_flight_bytes = 0
         self._answered_s = self._checked_s = time.monotonic()
         self._error: NtbenchError | None = None
+        self._bounce = HostBuffer(_BOUNCE_BYTES)
+        self._bounce_target = DmaTarget(container, self._bounce)
+        self._bounce_lock = threading.Lock()
 
-    def add(self, segment: BlockRange) -> None:
-        self._backlog.append(segment)
+    def read_blocking(self, nsid: int, lbads: int, offset: int, size_bytes: int) -> memoryview:
+        """Read through a bounce buffer, for manifests and verification. Several threads may call this."""
+        content = bytearray()
+        for start in range(offset, offset + size_bytes, _BOUNCE_BYTES):
+            step_bytes = min(_BOUNCE_BYTES, offset + size_bytes - start)
+            transfer = Transfer(step_bytes)
+            with self._bounce_lock:
+                self.add(BlockRange(transfer, nsid, lbads, start, step_bytes, self._bounce_target, 0))
+                while (pause_s := self.poll()) and transfer.missing_bytes:
+                    time.sleep(pause_s)
+                content += self._bounce.bytes.data[:step_bytes]
+        return memoryview(content)
+
+    def add(self, span: BlockRange) -> None:
+        self._backlog.append(span)
 
     def poll(self) -> float:
-        """Take in completions and submit what fits. Return the seconds that may pass until the next call."""
+        """Reap completions and submit what fits. Return the seconds that may pass until the next call."""
         if self._error:
             raise self._error
         try:
@@ -69,7 +89,7 @@ class ReadQueue:
             raise
 
     def _poll(self) -> float:
-        # The clock is read on either side, so that a suspended process does not blame the drive.
+        # The clock is read before and after reaping, so that time spent suspended is not a drive timeout.
         now_s = time.monotonic()
         answered = not self._in_flight or self._complete()
         if self._backlog and self._free_cids:

@@ -1,7 +1,7 @@
 """The `nvme` source: the drives write a staged model's weights straight into the caller's buffer."""
 
 import threading
-from collections.abc import Sequence
+from collections import deque
 from contextlib import ExitStack, closing, suppress
 from queue import Empty, SimpleQueue
 
@@ -12,11 +12,10 @@ from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
 from ntbench.engine.sources.base import Read, Source
-from ntbench.engine.sources.completion import Completion
 from ntbench.engine.sources.nvme.drives import BoundDrives, NamespaceReader
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import Transfer
-from ntbench.engine.staging.catalog import Locator, StagedModel
+from ntbench.engine.staging.catalog import StagedModel
 from ntbench.engine.staging.search import check_fresh
 from ntbench.engine.staging.striping import DriveRange
 
@@ -26,51 +25,35 @@ _HOW_TO_ENABLE = (
 )
 
 
-class _NvmeRead(Transfer):
-    def __init__(
-        self, runs: Sequence[DriveRange], buffer_offset: int, lead_bytes: int, pending: set["_NvmeRead"]
-    ) -> None:
-        super().__init__(sum(run.size_bytes for run in runs))
-        self.runs = runs
-        self.buffer_offset = buffer_offset
-        self.completion = Completion(buffer_offset + lead_bytes)
-        self._pending = pending
-
-    def finish(self, error: Exception | None = None) -> None:
-        self._pending.discard(self)
-        self.completion.finish(error)
-
-
 class NvmeSource(Source):
-    """One thread owns the drives, from here until they are closed.
+    """A polling thread owns the drives from construction until `close`.
 
-    Signals reach only the main thread, so Ctrl-C can cut short neither a batch nor the shutdown. That
-    thread holds the buffer until the drives' DMA has stopped, whatever becomes of the caller.
+    Python raises KeyboardInterrupt only in the main thread, so Ctrl-C cannot interrupt a submission or the
+    shutdown. The polling thread keeps the buffer alive until DMA has stopped, even if the caller is gone.
     """
 
     def __init__(self, bound: BoundDrives, staged: StagedModel[NamespaceReader], buffer: HostBuffer) -> None:
         self._bound = bound
-        self._namespaces = staged.drives
+        self._staged = staged
         self._queues = list(dict.fromkeys(namespace.reads for namespace in staged.drives))
-        self._locator = Locator(staged.staging, staged.striping())
         self._target = DmaTarget(bound.container, buffer)
-        self._inbox: SimpleQueue[_NvmeRead | None] = SimpleQueue()
-        self._pending: set[_NvmeRead] = set()
+        self._inbox: SimpleQueue[tuple[Transfer, list[DriveRange], int] | None] = SimpleQueue()
+        self._pending: deque[Transfer] = deque()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="nvme", daemon=True)
         self._thread.start()
 
     def start(self, extent: Extent, buffer_offset: int) -> Read:
-        runs, lead_bytes = self._locator.locate(extent)
-        read = _NvmeRead(runs, buffer_offset, lead_bytes, self._pending)
+        ranges, lead_bytes = self._staged.locate(extent)
+        read = Transfer(sum(span.size_bytes for span in ranges), buffer_offset + lead_bytes)
         room_bytes = self._target.size_bytes - buffer_offset
         if self._closed or buffer_offset < 0 or buffer_offset % PAGE_BYTES or read.missing_bytes > room_bytes:
             raise ValueError(f"cannot read {extent} to offset {buffer_offset}")
-        if runs:
-            self._inbox.put(read)
+        if ranges:
+            self._inbox.put((read, ranges, buffer_offset))
         else:
             read.finish()
-        return read.completion
+        return read
 
     def counted_bytes(self) -> int:
         return sum(queue.completed_bytes for queue in self._queues)
@@ -87,27 +70,31 @@ class NvmeSource(Source):
         except Exception as error:
             self._fail_pending(error)
             while not (self._closed and self._inbox.empty()):
-                if read := self._inbox.get():
-                    read.finish(error)
+                if request := self._inbox.get():
+                    request[0].finish(error)
         else:
             self._fail_pending(NtbenchError("The read was cancelled."))
 
     def _fail_pending(self, error: Exception) -> None:
-        for read in list(self._pending):
-            read.finish(error)
+        for read in self._pending:
+            if read.missing_bytes:
+                read.finish(error)
 
     def _serve(self) -> None:
-        """Poll until `close`. Between polls it sleeps without the GIL, until a read starts or is due."""
+        """Poll until `close`. Between polls, sleep without the GIL until a read starts or a poll is due."""
+        namespaces = self._staged.drives
         while True:
             pause_s = min(queue.poll() for queue in self._queues)
+            while self._pending and not self._pending[0].missing_bytes:
+                self._pending.popleft()
             with suppress(Empty):
-                read = self._inbox.get(timeout=pause_s)
-                while read:
-                    self._pending.add(read)
-                    for drive, offset, size_bytes, done_bytes in read.runs:
-                        target_offset = read.buffer_offset + done_bytes
-                        self._namespaces[drive].add(read, offset, size_bytes, self._target, target_offset)
-                    read = self._inbox.get_nowait()
+                request = self._inbox.get(timeout=pause_s)
+                while request:
+                    read, ranges, start = request
+                    self._pending.append(read)
+                    for drive, offset, size_bytes, done_bytes in ranges:
+                        namespaces[drive].add(read, offset, size_bytes, self._target, start + done_bytes)
+                    request = self._inbox.get_nowait()
                 return
 
 

@@ -82,7 +82,7 @@ def status_text(status: int) -> str:
 
 @dataclass(frozen=True)
 class Capabilities:
-    mqes: int  # the most entries in an I/O queue, less one
+    mqes: int  # the maximum entries in an I/O queue, minus one
     to: int  # the longest wait for CSTS.RDY, in units of 500 ms
     dstrd: int  # doorbells lie 2^dstrd words apart
     css_nvm: bool

@@ -90,9 +90,8 @@ class VfioDevice:
 
     def _region(self, index: int) -> tuple[int, int]:
         info = _REGION_INFO.pack(_REGION_INFO.size, 0, index, 0, 0, 0)
-        *_, size_bytes, offset = _REGION_INFO.unpack(
-            fcntl.ioctl(self._descriptor, VFIO_DEVICE_GET_REGION_INFO, info)
-        )
+        answer = fcntl.ioctl(self._descriptor, VFIO_DEVICE_GET_REGION_INFO, info)
+        *_, size_bytes, offset = _REGION_INFO.unpack(answer)
         return size_bytes, offset
 
     def read_config(self, offset: int, size_bytes: int) -> bytes:
@@ -128,7 +127,7 @@ class Container:
         self._buffers.clear()
 
     def attach(self, address: str) -> None:
-        """Attach a device's group. Do so before the first mapping: each narrows the address space."""
+        """Attach a device's group. Call it before any `map`: each group narrows the valid IOVA ranges."""
         with _explaining(f"the drive {address}"), ExitStack() as stack:
             number = (Path("/") / PCI_DEVICES / address / "iommu_group").readlink().name
             group = os.open(f"/dev/vfio/{number}", os.O_RDWR)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ntbench.common.progress import silent
 from ntbench.engine.models.loader import open_model
-from ntbench.engine.staging.catalog import Locator
 from ntbench.engine.staging.search import Survey, check_fresh
 from ntbench.engine.staging.verifier import damaged_spares, damaged_tensors
 from ntbench.engine.staging.volume import read_volume
@@ -29,9 +28,8 @@ def test_drives_of_version_1_still_serve_their_model(images, tmp_path):
     check_fresh(model, staged.staging)
     assert (staged.staging.name, staged.staging.shares_bytes) == ("Tiny", (8192, 4096))
     assert damaged_tensors(staged, silent) == damaged_spares(volumes[0]) == damaged_spares(volumes[1]) == []
-    locator = Locator(staged.staging, staged.striping())
     for extent in some_extents(model, 20):
-        runs, lead_bytes = locator.locate(extent)
+        runs, lead_bytes = staged.locate(extent)
         pages = b"".join(staged.drives[run.drive].read(run.offset, run.size_bytes) for run in runs)
         assert (
             pages[lead_bytes:][: extent.size_bytes]

@@ -10,7 +10,7 @@ BANDWIDTHS = st.lists(st.floats(1e8, 15e9), min_size=1, max_size=4)
 
 
 @given(pages=st.integers(1, 400), rates=BANDWIDTHS, data=st.data())
-def test_runs_follow_a_plain_dealing_of_pages(pages, rates, data):
+def test_ranges_match_striping_page_by_page(pages, rates, data):
     shares = shares_for(pages * PAGE, rates)
     starts = [GIB * drive for drive in range(len(rates))]
     dealt, ends = [], list(starts)
@@ -24,7 +24,7 @@ def test_runs_follow_a_plain_dealing_of_pages(pages, rates, data):
     count = data.draw(st.integers(1, pages - first))
     found = {
         run.done_bytes + offset: (run.drive, run.offset + offset)
-        for run in Striping(shares, starts).runs(first * PAGE, count * PAGE)
+        for run in Striping(shares, starts).ranges(first * PAGE, count * PAGE)
         for offset in range(0, run.size_bytes, PAGE)
     }
     assert found == {page * PAGE: dealt[first + page] for page in range(count)}
