@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
 from ntbench.common.sizes import GIB
+from ntbench.engine.planning.placement import Piece, Plan
 from ntbench.reports.analysis.projections import projections, stage_bytes
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.result import (
@@ -214,10 +217,28 @@ def test_projections_on_a_cpu_match_a_worked_example():
     )
 
 
-def test_each_stage_moves_the_bytes_that_pass_through_it():
-    on_gpu = stage_bytes(TierBytes(vram=1, ram=20, cpu=300, drive=4000, skipped=50_000), on_gpu=True)
-    assert on_gpu == {"drive": 4000, "link": 4020, "vram": 4021, "ram": 300}
-    assert stage_bytes(TierBytes(ram=20, drive=4000), on_gpu=False) == {"drive": 4000, "ram": 4020}
+# Bytes in each tier, and the bytes that each stage then moves in a pass.
+TRAFFIC = [
+    (
+        True,
+        {"vram": 1, "ram": 20, "cpu": 300, "drive": 4000},
+        {"drive": 4000, "link": 4020, "vram": 4021, "ram": 300},
+    ),
+    (False, {"ram": 20, "drive": 4000}, {"drive": 4000, "ram": 4020}),
+]
+
+
+@pytest.mark.parametrize(("on_gpu", "tiers", "moved"), TRAFFIC)
+def test_a_projection_counts_the_bytes_that_pass_through_each_stage(on_gpu, tiers, moved):
+    assert stage_bytes(TierBytes(**tiers, skipped=50_000), on_gpu) == moved
+
+
+@pytest.mark.parametrize(("on_gpu", "tiers", "moved"), TRAFFIC)
+def test_the_roofline_that_a_projection_scales_counts_the_same_bytes(on_gpu, tiers, moved):
+    pieces = tuple(Piece(SimpleNamespace(row_bytes=1), 0, size, tier) for tier, size in tiers.items())
+    plan = Plan.__new__(Plan)
+    vars(plan).update(on_gpu=on_gpu, pieces=pieces)
+    assert {stage: size for stage, size in plan.traffic._asdict().items() if size} == moved
 
 
 def test_a_speed_up_with_two_causes_names_the_share_of_each():
