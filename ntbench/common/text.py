@@ -23,17 +23,14 @@ def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
 
 
 def read_text(path: Path, what: str, limit_bytes: int) -> str:
-    """A UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with plain newlines.
-
-    It is decoded as `json.loads` would. Statistical detectors misread short UTF-8 and legacy code pages.
-    """
+    """A UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with plain newlines."""
     content = read_bytes(path, what, limit_bytes)
     encoding: str = json.detect_encoding(content)
-    if encoding == "utf-8" and b"\0" in content:  # UTF-16 with no mark that begins with “ or 日, or binary
-        from charset_normalizer import from_bytes
-
-        match = from_bytes(content, cp_isolation=["utf_16_le", "utf_16_be"], threshold=0.05).best()
-        encoding = match.encoding if match else encoding
+    if encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        # With no mark, JSON's rule looks only at the first character, which in free text may be “ or ─.
+        # charset-normalizer and chardet misread short texts. The zero bytes of ASCII show UTF-16's order.
+        zeros = {"utf-16-be": content[::2].count(0), "utf-16-le": content[1::2].count(0)}
+        encoding = max(zeros, key=zeros.__getitem__) if max(zeros.values()) > len(content) / 4 else "utf-8"
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:

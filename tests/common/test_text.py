@@ -22,7 +22,9 @@ def test_a_short_text_is_never_misread(tmp_path, encoding, text):
     assert read_text(path, "prompt file", 1000) == text
 
 
-@pytest.mark.parametrize("text", ["a", "Hi", "“Hello,” she said. What next?", "日本 is a country in Asia."])
+@pytest.mark.parametrize(
+    "text", ["a", "Hi", "“Hello,” she said. What next?", "日本 is in Asia.", "─── A title\n"]
+)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_needs_no_byte_order_mark(tmp_path, encoding, text):
     path = tmp_path / "file"
@@ -37,6 +39,8 @@ def test_utf16_needs_no_byte_order_mark(tmp_path, encoding, text):
         (b"\xef\xbb\xbfone\n\xe9\n", "Line 2 .* is not UTF-8"),
         ("Привет, мир!".encode("cp1251"), "Line 1 .* is not UTF-8"),
         ("日本語です".encode("shift_jis"), "Line 1 .* is not UTF-8"),
+        ("一个模型".encode("utf-16-le"), "not UTF-8|binary"),
+        (b"a\0nd the rest", "binary"),
         (b"an even count of bytes\0 and more", "binary"),
         (b"x" * 1001, "over the limit"),
         (b"some text\0 and more", "binary"),
