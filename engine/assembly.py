@@ -8,22 +8,25 @@ from ntbench.common.progress import Progress, silent
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HUGE_PAGE_BYTES, HostBuffer
-from ntbench.engine.models.model import Model
+from ntbench.engine.models import Model
+from ntbench.engine.models.ops import Ops
 from ntbench.engine.models.transformer import Transformer
-from ntbench.engine.planning.budgets import make_plans, resolve, workload_for
+from ntbench.engine.planning.budgets import make_plans, resolve
 from ntbench.engine.planning.machine import open_gpu
-from ntbench.engine.planning.placement import Piece, Plan
+from ntbench.engine.planning.placement import Plan
 from ntbench.engine.planning.probes import offload_bandwidths
 from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import STAGED_SOURCES, Settings, SourceName
 from ntbench.engine.sources.base import Source
-from ntbench.engine.sources.direct import DirectSource
 from ntbench.engine.sources.files import ModelFiles, kernel_read_bytes
-from ntbench.engine.sources.mmap import MmapSource
-from ntbench.engine.weights.dense import Stores, Weights
+from ntbench.engine.sources.registry import open_source
+from ntbench.engine.weights.cpu_offload import CpuOffload
+from ntbench.engine.weights.dense import DenseWeights, Stores
 from ntbench.engine.weights.loading import fill_ram, fill_vram
 from ntbench.engine.weights.lookup import Lookup
-from ntbench.engine.weights.pipeline import DevicePipeline, Drive, HostPipeline, Pipeline
+from ntbench.engine.weights.piece import Piece
+from ntbench.engine.weights.pipeline import DevicePipeline, DriveReader, HostPipeline, Pipeline
 from ntbench.engine.weights.timeline import Span, Timeline
 
 
@@ -32,8 +35,8 @@ class Engine:
     model: Model
     settings: Settings  # resolved
     plan: Plan
-    transformer: Transformer
-    draft: Transformer | None
+    sequence: TokenSequence  # the plan has room for one KV cache
+    draft: TokenSequence | None
     _device: Device | None = field(repr=False)
     _source: Source | None = field(repr=False)
     _timeline: Timeline = field(repr=False)
@@ -47,13 +50,6 @@ class Engine:
 
     def timeline(self) -> AbstractContextManager[list[Span]]:
         return self._timeline.record()
-
-
-def plan_for(
-    model: Model, settings: Settings, bandwidths: Bandwidths | None = None, draft: Model | None = None
-) -> Plan:
-    """The plan that `open_engine` would follow. `offload="auto"` needs bandwidths."""
-    return make_plans(model, resolve(settings), bandwidths, draft).model
 
 
 @contextmanager
@@ -76,25 +72,9 @@ def open_engine(
         # The draft comes first: its staging buffer must be gone before the RAM tier takes the budget.
         drafter = assembly.load(draft, plans.draft, Timeline(device))[0] if draft and plans.draft else None
         timeline = Timeline(device)
-        transformer, drive = assembly.load(model, plans.model, timeline)
+        sequence, drive = assembly.load(model, plans.model, timeline)
         source = drive.source if drive else None
-        yield Engine(model, settings, plans.model, transformer, drafter, device, source, timeline)
-
-
-def open_source(
-    name: SourceName, model: Model, files: ModelFiles, buffer: HostBuffer, progress: Progress = silent
-) -> Source:
-    if name == "nvme":
-        from ntbench.engine.sources.nvme.source import open_nvme
-
-        return open_nvme(model, buffer, progress)
-    if name == "staged":
-        from ntbench.engine.sources.staged import open_staged
-
-        return open_staged(model, buffer, progress)
-    if name == "direct":
-        return DirectSource(files, buffer)
-    return MmapSource(files, buffer, advised=name == "mmap-advised")
+        yield Engine(model, settings, plans.model, sequence, drafter, device, source, timeline)
 
 
 def _check_source(name: SourceName, model: Model) -> None:
@@ -112,26 +92,29 @@ class _Assembly:
     stack: ExitStack
     progress: Progress
 
-    def load(self, model: Model, plan: Plan, timeline: Timeline) -> tuple[Transformer, Drive | None]:
-        assert self.settings.threads
+    def load(self, model: Model, plan: Plan, timeline: Timeline) -> tuple[TokenSequence, DriveReader | None]:
+        settings = self.settings
+        assert settings.threads
         files = self.stack.enter_context(closing(ModelFiles(model.paths)))
         # Before the long load, so that a source that cannot work says so at once.
         drive = self._open_drive(model, plan, files, timeline) if plan.host_ring_bytes else None
-        workload = workload_for(model, self.settings)
-        ops = self.device.backend(workload) if self.device else CpuBackend(workload, self.settings.threads)
-        self.stack.callback(ops.close)
+        workload = model.workload(settings.context, settings.batch, settings.exact)
+        backend = self.device.backend(workload) if self.device else CpuBackend(workload, settings.threads)
+        self.stack.callback(backend.close)
         addresses, table = self._fill_tiers(model, plan, files)
-        stores = Stores(files, addresses, self._open_pipeline(plan, addresses, drive, timeline), timeline)
-        weights = Weights(model, plan, stores, ops, workload, self.settings.threads)
-        transformer = Transformer(ops, weights, Lookup(files, model.embedding, table), workload)
+        pipeline = self._open_pipeline(plan, addresses, drive, timeline)
+        stores = Stores(files, plan.pieces, plan.resident_tier, addresses, pipeline, timeline)
+        weights = DenseWeights(model, stores, backend, CpuOffload(settings.threads, settings.exact))
+        lookup = Lookup(files, model.embedding, table)
+        ops = Ops(backend, weights, model.vectors(plan.sublayers), lookup.vector)
         files.check_unchanged()
-        return transformer, drive
+        return TokenSequence(Transformer(model, plan.sublayers, workload, ops, lookup.embed)), drive
 
-    def _open_drive(self, model: Model, plan: Plan, files: ModelFiles, timeline: Timeline) -> Drive:
+    def _open_drive(self, model: Model, plan: Plan, files: ModelFiles, timeline: Timeline) -> DriveReader:
         ring = HostBuffer(plan.host_ring_bytes)
         ring.touch()
         self._keep(ring)
-        return Drive(
+        return DriveReader(
             self.stack.enter_context(open_source(self.settings.source, model, files, ring, self.progress)),
             ring,
             timeline,
@@ -172,7 +155,7 @@ class _Assembly:
         return addresses | ram_addresses, table
 
     def _open_pipeline(
-        self, plan: Plan, addresses: dict[Piece, int], drive: Drive | None, timeline: Timeline
+        self, plan: Plan, addresses: dict[Piece, int], drive: DriveReader | None, timeline: Timeline
     ) -> Pipeline | None:
         pipeline: Pipeline
         if self.device and plan.vram_ring_bytes:

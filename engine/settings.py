@@ -1,15 +1,48 @@
-"""The choices that a user makes for one run of a model."""
+"""What a user chooses: how a model is loaded, and how its tokens are sampled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
-from ntbench.engine.models.model import Sublayer
+from ntbench.common.errors import InputError
+from ntbench.engine.models import Sublayer
 
 BackendName = Literal["cpu", "cuda"]
 # "staged" is `direct` on a staged drive that the kernel still has: the fair trial for "nvme".
 SourceName = Literal["mmap", "mmap-advised", "direct", "staged", "nvme"]
 STAGED_SOURCES = ("staged", "nvme")
 Offload = Literal["stream", "cpu", "auto"]
+SkipMethod = Literal["cosine", "damage"]
+
+MAX_TREE_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A fraction of the layers' bytes, or every layer with at least a threshold's cosine."""
+
+    fraction: float | None = None
+    threshold: float | None = None
+    method: SkipMethod = "cosine"
+    text: str | None = None  # to calibrate on, in place of the built-in text
+
+    def __post_init__(self) -> None:
+        if self.method not in ("cosine", "damage"):
+            raise InputError(f"There is no skip method {self.method!r}.", "Use 'cosine' or 'damage'.")
+        if self.fraction is not None and self.threshold is not None:
+            raise InputError("A skip has a fraction or a threshold, not both.", "Leave one of them out.")
+        if self.fraction is not None and not 0 <= self.fraction < 1:
+            raise InputError(
+                f"Cannot skip a fraction of {self.fraction:g}.",
+                "Give at least 0 and less than 1, such as 0.25.",
+            )
+        if self.threshold is not None and not 0 < self.threshold <= 1:
+            raise InputError(
+                f"The skip threshold cannot be {self.threshold:g}.",
+                "Give a cosine above 0 and at most 1, such as 0.98.",
+            )
+        if self.threshold is not None and self.method != "cosine":
+            raise InputError(f"The {self.method} method has no threshold.", "Give it a fraction to skip.")
 
 
 @dataclass(frozen=True)
@@ -26,5 +59,39 @@ class Settings:
     offload: Offload = "stream"
     context: int = 2048
     batch: int = 512
+    skip: Skip | None = None  # has `LLM` choose `skipped`
     skipped: frozenset[Sublayer] = frozenset()
+    draft: str | Path | None = None  # a model's file, "self" or "lookup"
+    tree_size: int | None = None  # None: from the measured cost of a pass
     exact: bool = False
+
+    def sized_for(self, tokens: int) -> "Settings":
+        """With a context for just this text. A draft needs more: for its tree, and for guesses outside it."""
+        return replace(self, context=tokens + (2 * MAX_TREE_SIZE if self.draft else 0))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The penalty applies first, then top-k, top-p and min-p, and the temperature last, as in llama.cpp."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value, valid, wanted in (
+            ("temperature", self.temperature, 0 <= self.temperature <= 100, "from 0 (greedy) to 100"),
+            ("top-k", self.top_k, self.top_k >= 0, "of 1 or more, or 0 for no limit"),
+            ("top-p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1 (no limit)"),
+            ("min-p", self.min_p, 0 <= self.min_p <= 1, "from 0 (no limit) to 1"),
+            ("repeat penalty", self.repeat_penalty, 0.1 <= self.repeat_penalty <= 10, "from 0.1 to 10"),
+            ("seed", self.seed, self.seed >= 0, "of 0 or more"),
+        ):
+            if not valid:
+                raise InputError(f"The {name} cannot be {value}.", f"Give a number {wanted}.")
+
+
+GREEDY = Sampling()

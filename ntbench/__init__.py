@@ -10,6 +10,7 @@ from ntbench.common.errors import InputError, MismatchError, NtbenchError, Unava
 from ntbench.common.version import __version__
 
 __all__ = [
+    "LLM",
     "Generation",
     "InputError",
     "MismatchError",
@@ -19,12 +20,14 @@ __all__ = [
     "__version__",
     "compare",
     "generate",
+    "load",
     "load_result",
     "write_report",
 ]
 
 if TYPE_CHECKING:
-    from ntbench.api import Generation, compare, generate, load_result, write_report
+    from ntbench.api import compare, generate, load, load_result, write_report
+    from ntbench.engine.llm import LLM, Generation
     from ntbench.reports.result import Result
 else:
 

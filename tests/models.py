@@ -7,7 +7,7 @@ from ntbench.bench.matrix.default_model import HUB_ID
 from ntbench.common.errors import UnavailableError
 from ntbench.common.files import cache_folder
 from ntbench.engine.convert.importer import import_model
-from ntbench.engine.models.config import Shape
+from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.synth.recipes import synthesize
 from tests import needs
 
@@ -23,14 +23,18 @@ TINY = {
 }
 
 
-def tiny_model(path, quant="q8_0", *, architecture="llama", seed=0, metadata=None, **sizes):
+def tiny_model(
+    path, quant="q8_0", *, architecture="llama", seed=0, metadata=None, llama3_rope=False, **sizes
+):
     """Write a random model and return its path. Greedy decoding never gives a stop token.
 
-    `quant` is "q4_k_m" or any tensor type. `sizes` are fields of `Shape`, such as `layers` or `tied`.
+    `quant` is "q4_k_m" or any tensor type. `sizes` are fields of `ModelConfig`, such as `layers` or `tied`.
     `metadata` adds or replaces GGUF keys, and removes those given as None.
     """
-    shape = Shape(architecture, **{**TINY, "qkv_biases": architecture == "qwen2", **sizes})
-    synthesize(Path(path), shape, quant.upper(), name="Tiny", seed=seed, metadata=metadata)
+    config = ModelConfig(architecture, **TINY | sizes)
+    if llama3_rope:
+        config = config.with_llama3_rope(8, config.context // 4)
+    synthesize(Path(path), config, quant.upper(), name="Tiny", seed=seed, metadata=metadata)
     return Path(path)
 
 

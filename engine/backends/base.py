@@ -1,4 +1,4 @@
-"""What a back end offers: the few operations of a transformer. It knows nothing of tiers or files."""
+"""What a back end offers: the few operations of a transformer. It knows no tier, file or model family."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntbench.engine.gguf.formats import BlockFormat
-from ntbench.engine.models.model import Architecture
 
 Floats = NDArray[np.float32]
-Product = Literal["qkv", "gate_up", "logits"]
+# "interleaved" rotates the pairs (2i, 2i + 1) of a head; "halves" (NeoX) the pairs (i, i + head_size / 2).
+RopeStyle = Literal["interleaved", "halves"]
 
 # A back end's own types, opaque to its callers.
 Matrix = TypeVar("Matrix")  # float32 activations, a row for each token
-Operand = TypeVar("Operand")  # the input of `multiply`: it may be quantized, or not computed yet
+Operand = TypeVar("Operand")  # the input of `matmul`: it may be quantized, or not computed yet
 Vector = TypeVar("Vector")
 Cache = TypeVar("Cache")  # one layer's keys and values, in F16
 
@@ -25,26 +25,48 @@ ROW_STEP = 64
 
 
 @dataclass(frozen=True)
+class AttentionConfig:
+    """One layer's attention. The layers of a model may differ."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_style: RopeStyle
+    inv_freq: tuple[float, ...]  # RoPE's radians per position for each pair, with all scaling applied
+    norm_epsilon: float  # of the QK norm
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
+
+    def cache_bytes(self, context: int) -> int:
+        return 2 * 2 * context * self.kv_width
+
+
+@dataclass(frozen=True)
 class Workload:
     """All that a back end must know to size its memory."""
 
-    architecture: Architecture
+    hidden: int  # the width of the residual stream
+    widest_input: int  # of any matmul
+    widest_output: int
+    vector_lengths: tuple[int, ...]  # of each norm and bias
+    attentions: tuple[AttentionConfig, ...]  # one for each layer with a KV cache
     context: int  # rows in each KV cache
     batch: int  # the most tokens in one pass
     exact: bool = False  # float32 arithmetic throughout, as the reference for the fast kernels
 
-    def width(self, product: Product) -> int:
-        shape = self.architecture
-        return {
-            "qkv": shape.query_width + 2 * shape.kv_width,
-            "gate_up": 2 * shape.feed_forward,
-            "logits": shape.vocabulary,
-        }[product]
-
-    @property
-    def cache_bytes(self) -> int:
-        """The size of one layer's KV cache."""
-        return 2 * 2 * self.context * self.architecture.kv_width
+    def check_fit(self, tokens: int, batch: "Batch") -> None:
+        """The kernels trust these sizes, and would write out of bounds."""
+        end = batch.start + tokens
+        if tokens > self.batch or not tokens <= end <= self.context or len(batch.positions) != tokens:
+            raise ValueError(f"{tokens} tokens at row {batch.start} do not fit the batch or the context")
+        if batch.mask is not None and (len(batch.mask) != tokens or batch.mask.shape[1] > end):
+            raise ValueError(f"a mask of shape {batch.mask.shape} does not fit {tokens} tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +81,7 @@ class WeightRows:
     format: BlockFormat
     rows: int
     columns: int
-    first_output: int  # the column of the product that the first row gives
+    first_output: int  # the output column that the first row gives
 
 
 @dataclass(frozen=True)
@@ -75,17 +97,10 @@ class Batch:
     mask: NDArray[np.bool_] | None = None
 
 
-@dataclass(frozen=True)
-class AttentionState(Generic[Vector, Cache]):
-    cache: Cache
-    qkv_bias: Vector | None  # as wide as the "qkv" product
-    qk_norms: tuple[Vector, Vector] | None  # RMS norm weights for each query and key head, before RoPE
-
-
 class Backend(ABC, Generic[Matrix, Operand, Vector, Cache]):
     """One model's working memory and arithmetic.
 
-    An operand is valid until the next one is made, and a product until the next call of `product`.
+    An operand is valid until the next one is made, and an output until the next `new_output`.
     A row's result never depends on how its tensor was cut or grouped: that is what makes every
     placement give identical tokens.
     """
@@ -95,7 +110,8 @@ class Backend(ABC, Generic[Matrix, Operand, Vector, Cache]):
         """Keep a norm's weights or a bias."""
 
     @abstractmethod
-    def new_cache(self) -> Cache: ...
+    def new_cache(self, config: AttentionConfig) -> Cache:
+        """One layer's KV cache, for one of the workload's attentions. It lasts until `close`."""
 
     @abstractmethod
     def move_cache_rows(self, caches: Sequence[Cache], rows: Sequence[int], to: int) -> None:
@@ -106,20 +122,22 @@ class Backend(ABC, Generic[Matrix, Operand, Vector, Cache]):
         """Start a pass, and return its residual stream."""
 
     @abstractmethod
-    def rms_norm(self, x: Matrix, weight: Vector, last: int | None = None) -> Operand:
+    def rms_norm(self, x: Matrix, weight: Vector, epsilon: float, last: int | None = None) -> Operand:
         """Normalise each row of `x`, or only its `last` rows."""
 
     @abstractmethod
-    def product(self, kind: Product, operand: Operand) -> Matrix:
-        """Room for a product, with as many rows as the operand."""
+    def new_output(self, operand: Operand, columns: int) -> Matrix:
+        """Room for a matmul's output, with as many rows as the operand."""
 
     @abstractmethod
-    def multiply(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def matmul(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
         """Write `operand @ w.T` into the columns of `out` that each of `weights` names, or add it there."""
 
     @abstractmethod
-    def attention(self, qkv: Matrix, state: AttentionState[Vector, Cache]) -> Operand:
-        """Apply bias, head norms and RoPE, store the keys and values, and attend."""
+    def attention(
+        self, qkv: Matrix, cache: Cache, bias: Vector | None = None, qk_norms: Sequence[Vector] = ()
+    ) -> Operand:
+        """Apply the bias, the QK norms and RoPE, store the keys and values, and attend."""
 
     @abstractmethod
     def swiglu(self, gate_up: Matrix) -> Operand:

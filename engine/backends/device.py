@@ -21,15 +21,15 @@ class Event(Protocol):
 
 
 class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
-    """A back end with memory of its own, which can leave part of a product to the CPU."""
+    """A back end with memory of its own, which can leave part of a matmul to the CPU."""
 
     @abstractmethod
     def download_operand(self, operand: Operand) -> Floats:
-        """Wait for an operand and return it as float32. It stays valid for `multiply`."""
+        """Wait for an operand and return it as float32. It stays valid for `matmul`."""
 
     @abstractmethod
     def upload_columns(self, values: Floats, out: Matrix, first_output: int, add: bool) -> None:
-        """Write or add the CPU's share of a product, in order with the compute stream."""
+        """Write or add the CPU's share of a matmul, in order with the compute stream."""
 
 
 class Device(ABC):

@@ -1,81 +1,77 @@
-"""Reads a model's shape from its config.json."""
+"""Reads a model's config from its config.json."""
 
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ntbench.engine.gguf.fields import Fields, shown, unsupported
-from ntbench.engine.models.config import MAX_HEAD_SIZE, MAX_LAYERS, Shape, check_heads
+from ntbench.engine.models.config import MAX_HEAD_SIZE, MAX_LAYERS, ModelConfig, check_heads
+from ntbench.engine.models.family import Family
+from ntbench.engine.models.registry import FAMILIES
 from ntbench.engine.tokenizer.vocabulary import MAX_TOKENS
 
 CONFIG_FILE = "config.json"
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 
 
-def read_config(config: Fields) -> tuple[Shape, NDArray[np.float32] | None]:
-    """The shape, and the RoPE factors if it has any. A missing key has the default of transformers."""
-    family = _family(config)
-    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    shape = Shape(
-        name=_ARCHITECTURES[family],
-        layers=config.integer("num_hidden_layers", most=MAX_LAYERS),
+def read_config(document: Fields) -> ModelConfig:
+    """A missing key has the default of transformers."""
+    family = _family(document)
+    document = Fields(document.path, family.hf_config(document.values))
+    hidden, heads = document.integer("hidden_size"), document.integer("num_attention_heads")
+    config = ModelConfig(
+        architecture=family.architecture,
+        layers=document.integer("num_hidden_layers", most=MAX_LAYERS),
         hidden=hidden,
-        feed_forward=config.integer("intermediate_size"),
+        feed_forward=document.integer("intermediate_size"),
         heads=heads,
-        kv_heads=config.integer("num_key_value_heads", heads),
-        head_size=config.integer(
-            "head_dim", 128 if family == "qwen3" else hidden // heads, most=MAX_HEAD_SIZE
-        ),
-        vocabulary=config.integer("vocab_size", least=2, most=MAX_TOKENS),
-        context=_context(config, family),
-        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied=config.flag("tie_word_embeddings", False),
-        qkv_biases=family == "qwen2" or config.flag("attention_bias", False),
-        output_bias=family != "qwen2" and config.flag("attention_bias", False),
+        kv_heads=document.integer("num_key_value_heads", heads),
+        head_size=document.integer("head_dim", hidden // heads, most=MAX_HEAD_SIZE),
+        vocabulary=document.integer("vocab_size", least=2, most=MAX_TOKENS),
+        context=_context(document),
+        norm_epsilon=document.positive("rms_norm_eps", 1e-6),
+        tied=document.flag("tie_word_embeddings", False),
+        qkv_biases=document.flag("attention_bias", False),
+        output_bias=document.flag("attention_bias", False),
     )
-    check_heads(config, shape)
-    return _with_rope(shape, config)
+    check_heads(document, config)
+    return _with_rope(config, document)
 
 
-def _family(config: Fields) -> str:
-    family = config.text("model_type")
-    if family not in _ARCHITECTURES:
-        fix = f"The supported ones are {', '.join(_ARCHITECTURES)}."
-        raise unsupported(config.path, f"the architecture {shown(family)}", fix)
-    if config.has("quantization_config"):
+def _family(document: Fields) -> Family:
+    families = {name: family for family in FAMILIES.values() for name in family.model_types}
+    if (model_type := document.text("model_type")) not in families:
+        fix = f"The supported ones are {', '.join(families)}."
+        raise unsupported(document.path, f"the architecture {shown(model_type)}", fix)
+    if document.has("quantization_config"):
         raise unsupported(
-            config.path, "weights that are already quantized", "Import the unquantized release."
+            document.path, "weights that are already quantized", "Import the unquantized release."
         )
-    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise unsupported(config.path, f"the activation {shown(activation)}")
-    return family
+    if (activation := document.text("hidden_act", "silu")) not in ("silu", "swish"):
+        raise unsupported(document.path, f"the activation {shown(activation)}")
+    return families[model_type]
 
 
-def _context(config: Fields, family: str) -> int:
+def _context(document: Fields) -> int:
     """Up to the length of a sliding window, full attention is the same thing."""
-    context = config.integer("max_position_embeddings")
-    slides = family == "mistral" or config.flag("use_sliding_window", False)
-    return min(context, config.integer("sliding_window", context)) if slides else context
+    context = document.integer("max_position_embeddings")
+    slides = document.flag("use_sliding_window", False)
+    return min(context, document.integer("sliding_window", context)) if slides else context
 
 
-def _with_rope(shape: Shape, config: Fields) -> tuple[Shape, NDArray[np.float32] | None]:
+def _with_rope(config: ModelConfig, document: Fields) -> ModelConfig:
     # transformers 5 keeps in rope_parameters what 4 kept in rope_scaling and at the top.
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
-    shape = replace(shape, rope_base=rope.positive("rope_theta", config.positive("rope_theta", 10000.0)))
-    if rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 1.0)) != 1:
-        raise unsupported(config.path, "RoPE on only a part of each head")
+    rope = document.section("rope_scaling" if document.has("rope_scaling") else "rope_parameters")
+    config = replace(config, rope_base=rope.positive("rope_theta", document.positive("rope_theta", 10000.0)))
+    if rope.positive("partial_rotary_factor", document.positive("partial_rotary_factor", 1.0)) != 1:
+        raise unsupported(document.path, "RoPE on only a part of each head")
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
-        return shape, None
+        return config
     if kind == "linear":
-        return replace(shape, rope_stretch=rope.positive("factor")), None
-    if kind != "llama3" or shape.name != "llama":
+        return replace(config, rope_scale=rope.positive("factor"))
+    if kind != "llama3" or not FAMILIES[config.architecture].llama3_rope:
         fix = "To run it within its original context, take the scaling out of a copy of that file."
-        raise unsupported(config.path, f"{shown(kind)} RoPE scaling", fix)
+        raise unsupported(document.path, f"{shown(kind)} RoPE scaling", fix)
     low, high = rope.positive("low_freq_factor", 1.0), rope.positive("high_freq_factor", 4.0)
     if high <= low:
         raise rope.wrong("high_freq_factor", "above low_freq_factor")
     original_context = rope.integer("original_max_position_embeddings", 8192)
-    factors = shape.llama3_rope_factors(rope.positive("factor"), original_context, low, high)
-    return replace(shape, has_rope_factors=True), factors
+    return config.with_llama3_rope(rope.positive("factor"), original_context, low, high)

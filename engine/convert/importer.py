@@ -5,6 +5,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ntbench.common.errors import InputError
 from ntbench.common.files import atomic_file
 from ntbench.common.progress import Progress, silent
@@ -15,6 +17,7 @@ from ntbench.engine.convert.vocabulary import convert_vocabulary
 from ntbench.engine.convert.weights import choose_format, encode, has_own_head, match_tensors
 from ntbench.engine.gguf.writer import check_destination, general_metadata, lay_out
 from ntbench.engine.models.config import ROPE_FACTORS
+from ntbench.engine.models.registry import tensor_shapes
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 
@@ -44,18 +47,18 @@ def _name_of(folder: Path) -> str:
 
 
 def _convert(folder: Path, name: str, output: Path, quantization: str, progress: Progress) -> None:
-    config = read_document(folder / CONFIG_FILE)
-    shape, rope_factors = read_config(config)
+    document = read_document(folder / CONFIG_FILE)
+    config = read_config(document)
     stored = stored_tensors(folder)
-    shape = replace(shape, tied=shape.tied and not has_own_head(stored))
-    sources = match_tensors(folder, shape, stored)
+    config = replace(config, tied=config.tied and not has_own_head(stored))
+    sources = match_tensors(folder, config, stored)
     layout = lay_out(
-        shape.metadata()
+        config.metadata()
         | general_metadata(name, quantization)
-        | convert_vocabulary(folder, config, shape.vocabulary),
+        | convert_vocabulary(folder, document, config.vocabulary),
         {
-            tensor: (choose_format(tensor, shape, quantization, *size), *size)
-            for tensor, size in shape.tensors().items()
+            tensor: (choose_format(tensor, config, quantization, *size), *size)
+            for tensor, size in tensor_shapes(config).items()
         },
     )
     check_destination(output, layout.file_bytes)
@@ -63,10 +66,10 @@ def _convert(folder: Path, name: str, output: Path, quantization: str, progress:
         file.write(layout.header)
         for tensor in layout.tensors:
             file.seek(tensor.offset)
-            if tensor.name == ROPE_FACTORS and rope_factors is not None:
-                file.write(rope_factors.tobytes())
+            if tensor.name == ROPE_FACTORS:
+                file.write(np.array(config.rope_factors, np.float32).tobytes())
                 continue
-            for content in encode(sources[tensor.name], tensor, shape):
+            for content in encode(sources[tensor.name], tensor, config):
                 file.write(content)
                 progress(f"Writing {output.name}", file.tell(), layout.file_bytes)
         file.truncate(layout.file_bytes)

@@ -12,7 +12,8 @@ from ntbench.engine.convert.safetensors import StoredTensor
 from ntbench.engine.gguf.fields import damaged, shown, unsupported
 from ntbench.engine.gguf.formats import FORMATS, BlockFormat
 from ntbench.engine.gguf.tensor import Tensor
-from ntbench.engine.models.config import EMBEDDING, OUTPUT, ROPE_FACTORS, Shape
+from ntbench.engine.models.config import EMBEDDING, OUTPUT, ROPE_FACTORS, ModelConfig
+from ntbench.engine.models.registry import FAMILIES, tensor_shapes
 
 _STEP_WEIGHTS = 2**20
 _LARGEST_F16 = float(np.finfo(np.float16).max)
@@ -46,10 +47,12 @@ def has_own_head(stored: Mapping[str, StoredTensor]) -> bool:
     return any(not np.array_equal(head.read_rows(*step), embedding.read_rows(*step)) for step in steps)
 
 
-def match_tensors(folder: Path, shape: Shape, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def match_tensors(
+    folder: Path, config: ModelConfig, stored: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
     """The source of each GGUF tensor. A stored tensor that would be left over is refused."""
     matched = {}
-    for name, (rows, columns) in shape.tensors().items():
+    for name, (rows, columns) in tensor_shapes(config).items():
         if name == ROPE_FACTORS:
             continue
         source = stored.get(_stored_name(name))
@@ -66,32 +69,35 @@ def match_tensors(folder: Path, shape: Shape, stored: Mapping[str, StoredTensor]
     for name in stored:
         # Older exports saved the RoPE frequencies, and a copy of a tied embedding.
         if name not in used and name != _stored_name(OUTPUT) and not name.endswith("rotary_emb.inv_freq"):
-            raise unsupported(folder, f"a variant of {shape.name} with the tensor {shown(name)}")
+            raise unsupported(folder, f"a variant of {config.architecture} with the tensor {shown(name)}")
     return matched
 
 
 def _stored_name(name: str) -> str:
-    *block, part, kind = name.split(".")
-    return (f"model.layers.{block[1]}." if block else "") + f"{_STORED_NAMES[part]}.{kind}"
+    *layer, part, kind = name.split(".")
+    return (f"model.layers.{layer[1]}." if layer else "") + f"{_STORED_NAMES[part]}.{kind}"
 
 
-def choose_format(name: str, shape: Shape, quantization: str, rows: int, columns: int) -> BlockFormat:
+def choose_format(name: str, config: ModelConfig, quantization: str, rows: int, columns: int) -> BlockFormat:
     if rows == 1:
         return FORMATS["F32"]
     if columns % FORMATS[quantization].block_weights:
         return FORMATS["F16"]
     # The output head suffers the most from four bits.
-    return FORMATS["Q8_0" if quantization == "Q4_0" and name == shape.head else quantization]
+    return FORMATS["Q8_0" if quantization == "Q4_0" and name == config.head else quantization]
 
 
-def encode(source: StoredTensor, tensor: Tensor, shape: Shape) -> Iterator[bytes]:
+def encode(source: StoredTensor, tensor: Tensor, config: ModelConfig) -> Iterator[bytes]:
     """The tensor's bytes, a few heads' worth of rows at a time."""
-    rotated = shape.interleaved_rope and tensor.name.split(".")[-2] in ("attn_q", "attn_k")
-    for step in _steps(tensor.rows, tensor.columns, shape.head_size):
+    rotated = FAMILIES[config.architecture].rope_style == "interleaved" and tensor.name.split(".")[-2] in (
+        "attn_q",
+        "attn_k",
+    )
+    for step in _steps(tensor.rows, tensor.columns, config.head_size):
         rows = source.read_rows(*step)
         _check_range(rows, source, tensor.format)
         if rotated:
-            rows = _interleave_halves(rows, shape.head_size, 1 if tensor.rows == 1 else tensor.columns)
+            rows = _interleave_halves(rows, config.head_size, 1 if tensor.rows == 1 else tensor.columns)
         yield gguf.quants.quantize(rows, gguf.GGMLQuantizationType(tensor.format.ggml_id)).tobytes()
 
 

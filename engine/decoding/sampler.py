@@ -1,4 +1,4 @@
-"""Chooses the next token from a row of logits.
+"""Samples the next token from a row of logits.
 
 A draw is the largest of `logits + temperature * noise`, with Gumbel noise that depends only on the seed
 and the position. So a token never depends on how many were verified in its pass, and a draft that adds
@@ -7,43 +7,16 @@ the same noise can guess a sampled token as well as a greedy one.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from ntbench.common.errors import InputError, NtbenchError
+from ntbench.common.errors import NtbenchError
 from ntbench.engine.backends.base import Floats
+from ntbench.engine.settings import Sampling
 
 PENALTY_WINDOW = 64
 """The repeat penalty covers this many of the latest tokens."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The penalty applies first, then top-k, top-p and min-p, and the temperature last, as in llama.cpp."""
-
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name, value, valid, wanted in (
-            ("temperature", self.temperature, 0 <= self.temperature <= 100, "from 0 (greedy) to 100"),
-            ("top-k", self.top_k, self.top_k >= 0, "of 1 or more, or 0 for no limit"),
-            ("top-p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1 (no limit)"),
-            ("min-p", self.min_p, 0 <= self.min_p <= 1, "from 0 (no limit) to 1"),
-            ("repeat penalty", self.repeat_penalty, 0.1 <= self.repeat_penalty <= 10, "from 0.1 to 10"),
-            ("seed", self.seed, self.seed >= 0, "of 0 or more"),
-        ):
-            if not valid:
-                raise InputError(f"The {name} cannot be {value}.", f"Give a number {wanted}.")
-
-
-GREEDY = Sampling()
 
 
 def sample(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:

@@ -18,8 +18,8 @@ from ntbench.engine.backends.base import Floats
 from ntbench.engine.decoding.generate import generate
 from ntbench.engine.evaluation.scoring import divergence, log_softmax, predictions
 from ntbench.engine.evaluation.texts import builtin_text
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
 WINDOW = 512
@@ -65,7 +65,7 @@ def record_reference(
     windows = _held_out_windows(engine, tokenizer)
     with atomic_file(path) as file:
         file.write(_header(engine, windows))
-        rows = _scored_rows(engine.transformer, windows, progress)
+        rows = _scored_rows(engine.sequence, windows, progress)
         figures = [(-row[token], 0.0, 1.0) for token, row in _recorded(rows, file)]
     return _summarise(figures, SAMPLE_PROMPT, _sample(engine, tokenizer, sample_tokens))
 
@@ -87,17 +87,17 @@ def measure_quality(
             )
         figures = [
             _compare_rows(log_softmax(np.fromfile(file, np.float16, len(row)).astype(np.float32)), row, token)
-            for token, row in _scored_rows(engine.transformer, windows, progress)
+            for token, row in _scored_rows(engine.sequence, windows, progress)
         ]
     return _summarise(figures, SAMPLE_PROMPT, _sample(engine, tokenizer, sample_tokens))
 
 
 def estimate_skip(engine: Engine, skipped: Collection[Sublayer]) -> Quality:
     """A quick figure from two short passes of the full model's engine, with no file and no sample."""
-    transformer = engine.transformer
-    window = _held_out_windows(engine, Tokenizer(engine.model))[0][: min(_QUICK_WINDOW, transformer.context)]
-    full = list(predictions(transformer, window[:-1]))
-    return compare_predictions(full, predictions(transformer, window[:-1], skipped), window[1:])
+    sequence = engine.sequence
+    window = _held_out_windows(engine, Tokenizer(engine.model))[0][: min(_QUICK_WINDOW, sequence.context)]
+    full = list(predictions(sequence, window[:-1]))
+    return compare_predictions(full, predictions(sequence, window[:-1], skipped), window[1:])
 
 
 def compare_predictions(full: Iterable[Floats], lossy: Iterable[Floats], following: Sequence[int]) -> Quality:
@@ -136,7 +136,7 @@ def _mean_and_error(values: NDArray[np.float64]) -> tuple[float, float]:
 
 
 def _held_out_windows(engine: Engine, tokenizer: Tokenizer) -> list[list[int]]:
-    size = min(WINDOW, engine.model.architecture.context)
+    size = min(WINDOW, engine.model.config.context)
     start = tokenizer.encode("")  # each window begins as a text does: with the BOS token, if any
     text = tokenizer.encode(builtin_text("held-out"))[len(start) :]
     step = size - len(start)
@@ -144,16 +144,16 @@ def _held_out_windows(engine: Engine, tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _header(engine: Engine, windows: Sequence[Sequence[int]]) -> bytes:
-    return np.array([engine.model.architecture.vocabulary, *chain(*windows)], np.int32).tobytes()
+    return np.array([engine.model.config.vocabulary, *chain(*windows)], np.int32).tobytes()
 
 
 def _scored_rows(
-    transformer: Transformer, windows: Sequence[Sequence[int]], progress: Progress
+    sequence: TokenSequence, windows: Sequence[Sequence[int]], progress: Progress
 ) -> Iterator[tuple[int, Floats]]:
     """Each token but a window's first, with the log probabilities that the model had for its place."""
     for done, window in enumerate(windows):
         progress("Scoring quality", done, len(windows))
-        yield from zip(window[1:], map(log_softmax, predictions(transformer, window[:-1])), strict=True)
+        yield from zip(window[1:], map(log_softmax, predictions(sequence, window[:-1])), strict=True)
     progress("Scoring quality", len(windows), len(windows))
 
 
@@ -166,8 +166,8 @@ def _recorded(rows: Iterable[tuple[int, Floats]], file: BinaryIO) -> Iterator[tu
 
 def _sample(engine: Engine, tokenizer: Tokenizer, count: int) -> str:
     prompt_ids = tokenizer.encode(SAMPLE_PROMPT)
-    count = min(count, engine.transformer.context - len(prompt_ids))
+    count = min(count, engine.sequence.context - len(prompt_ids))
     if count < 1:
         return ""
-    passes = generate(engine.transformer, prompt_ids, count, stop_tokens=tokenizer.stop_ids)
+    passes = generate(engine.sequence, prompt_ids, count, stop_tokens=tokenizer.stop_ids)
     return tokenizer.decode(list(chain(*passes)))

@@ -6,19 +6,21 @@ import numpy as np
 
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.decoding.sampler import check_finite
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
 
 
 def predictions(
-    transformer: Transformer, tokens: Sequence[int], skipped: Collection[Sublayer] = ()
+    sequence: TokenSequence, tokens: Sequence[int], skipped: Collection[Sublayer] = ()
 ) -> Iterator[Floats]:
     """The row of logits after each token of a new text."""
-    sublayers = [sublayer for sublayer in transformer.sublayers if sublayer not in skipped]
-    transformer.keep(0)
-    for first in range(0, len(tokens), transformer.batch):
-        batch = tokens[first : first + transformer.batch]
-        yield from transformer.forward(transformer.embed(batch), outputs=len(batch), sublayers=sublayers)
+    sublayers = [sublayer for sublayer in sequence.transformer.sublayers if sublayer not in skipped]
+    sequence.truncate(0)
+    for first in range(0, len(tokens), sequence.batch):
+        batch = tokens[first : first + sequence.batch]
+        yield from sequence.forward(
+            sequence.transformer.embed(batch), first, outputs=len(batch), sublayers=sublayers
+        )
 
 
 def log_softmax(logits: Floats) -> Floats:

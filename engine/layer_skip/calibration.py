@@ -17,7 +17,7 @@ from ntbench.engine.assembly import Engine, open_engine
 from ntbench.engine.evaluation.quality import WINDOW, Quality, estimate_skip
 from ntbench.engine.evaluation.texts import builtin_text
 from ntbench.engine.layer_skip.trials import DamageTrials, layer_cosines
-from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.settings import Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ class Calibration:
 
     def cosines(self) -> list[float]:
         def measure() -> list[float]:
-            return layer_cosines(self._engine.transformer, self._tokens, self._progress)
+            return layer_cosines(self._engine.sequence, self._tokens, self._progress)
 
         return self._measured("cosines", len(self._model.layers), measure)
 
@@ -80,7 +80,7 @@ class Calibration:
                 f"The calibration text has {len(tokens)} tokens, and needs at least {MIN_TOKENS}.",
                 "Give a few hundred words of the kind of text that the model will see.",
             )
-        return tokens[: min(MAX_TOKENS, self._model.architecture.context)]
+        return tokens[: min(MAX_TOKENS, self._model.config.context)]
 
     @cached_property
     def _engine(self) -> Engine:
@@ -89,7 +89,7 @@ class Calibration:
 
     @cached_property
     def _trials(self) -> DamageTrials:
-        return DamageTrials(self._engine.transformer, self._tokens[:MAX_SEARCH_TOKENS])
+        return DamageTrials(self._engine.sequence, self._tokens[:MAX_SEARCH_TOKENS])
 
 
 def _key(sublayers: Iterable[Sublayer]) -> str:

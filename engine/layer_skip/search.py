@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 
 from ntbench.common.progress import Progress, silent
-from ntbench.engine.models.model import Sublayer
+from ntbench.engine.models import Sublayer
 
 Sublayers = frozenset[Sublayer]
 Damage = Callable[[Sublayers, Sublayers], float]

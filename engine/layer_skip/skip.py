@@ -2,44 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Literal
 
 from ntbench.common.errors import InputError
 from ntbench.common.progress import Progress, silent
 from ntbench.engine.evaluation.quality import Quality
 from ntbench.engine.layer_skip.calibration import Calibration
 from ntbench.engine.layer_skip.search import least_damaging
-from ntbench.engine.models.model import Model, Sublayer
-from ntbench.engine.settings import Settings
-
-
-@dataclass(frozen=True)
-class Skip:
-    """A fraction of the layers' bytes, or every layer with at least a threshold's cosine."""
-
-    fraction: float | None = None
-    threshold: float | None = None
-    method: Literal["cosine", "damage"] = "cosine"
-    text: str | None = None  # to calibrate on, in place of the built-in text
-
-    def __post_init__(self) -> None:
-        if self.method not in ("cosine", "damage"):
-            raise InputError(f"There is no skip method {self.method!r}.", "Use 'cosine' or 'damage'.")
-        if self.fraction is not None and self.threshold is not None:
-            raise InputError("A skip has a fraction or a threshold, not both.", "Leave one of them out.")
-        if self.fraction is not None and not 0 <= self.fraction < 1:
-            raise InputError(
-                f"Cannot skip a fraction of {self.fraction:g}.",
-                "Give at least 0 and less than 1, such as 0.25.",
-            )
-        if self.threshold is not None and not 0 < self.threshold <= 1:
-            raise InputError(
-                f"The skip threshold cannot be {self.threshold:g}.",
-                "Give a cosine above 0 and at most 1, such as 0.98.",
-            )
-        if self.threshold is not None and self.method != "cosine":
-            raise InputError(f"The {self.method} method has no threshold.", "Give it a fraction to skip.")
+from ntbench.engine.models import Model, Sublayer
+from ntbench.engine.settings import Settings, Skip
 
 
 def choose_skipped(
@@ -60,11 +30,6 @@ def choose_and_price(
         return skipped, calibration.price(skipped) if skipped and not model.synthetic else None
 
 
-def skipped_share(model: Model, sublayers: Iterable[Sublayer]) -> float:
-    """Of the layers' bytes. The output head is never skipped, and is not counted."""
-    return _bytes(model, sublayers) / _bytes(model, model.sublayers)
-
-
 def whole_layers(layers: Iterable[int]) -> frozenset[Sublayer]:
     return frozenset(
         sublayer for layer in layers for sublayer in (Sublayer(layer, "attention"), Sublayer(layer, "ffn"))
@@ -72,7 +37,7 @@ def whole_layers(layers: Iterable[int]) -> frozenset[Sublayer]:
 
 
 def _choose(model: Model, skip: Skip, calibration: Calibration, progress: Progress) -> frozenset[Sublayer]:
-    wanted_bytes = (skip.fraction or 0) * _bytes(model, model.sublayers)
+    wanted_bytes = (skip.fraction or 0) * model.sublayer_bytes(*model.sublayers)
     if skip.threshold is not None:
         cosines = calibration.cosines()
         skipped = whole_layers(layer for layer, cosine in enumerate(cosines) if cosine >= skip.threshold)
@@ -96,11 +61,7 @@ def _most_similar(model: Model, cosines: Sequence[float], wanted_bytes: float) -
     skipped: frozenset[Sublayer] = frozenset()
     for layer in sorted(range(len(cosines)), key=lambda layer: -cosines[layer]):
         sublayers = whole_layers([layer])
-        if _bytes(model, skipped) + _bytes(model, sublayers) / 2 >= wanted_bytes:
+        if model.sublayer_bytes(*skipped) + model.sublayer_bytes(*sublayers) / 2 >= wanted_bytes:
             break
         skipped |= sublayers
     return skipped
-
-
-def _bytes(model: Model, sublayers: Iterable[Sublayer]) -> int:
-    return sum(map(model.sublayer_bytes, sublayers))

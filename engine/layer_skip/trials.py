@@ -12,19 +12,17 @@ from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.decoding.sampler import check_finite
 from ntbench.engine.evaluation.scoring import divergence, log_softmax
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
 
 _CHECKPOINT_BYTES = 256 * MIB
 # Trials tell this many of the full model's likeliest tokens apart, and count all others as one.
 _COMPARED_TOKENS = 128
 
 
-def layer_cosines(
-    transformer: Transformer, tokens: Sequence[int], progress: Progress = silent
-) -> list[float]:
+def layer_cosines(sequence: TokenSequence, tokens: Sequence[int], progress: Progress = silent) -> list[float]:
     """The cosine between each layer's input and its output, averaged over all positions."""
-    sums = np.zeros(len(transformer.model.layers))
+    sums = np.zeros(len(sequence.transformer.model.layers))
     before: Floats
 
     def observe(sublayer: Sublayer, after: Floats) -> None:
@@ -36,10 +34,10 @@ def layer_cosines(
             done = first * len(sums) + len(after) * (sublayer.layer + 1)
             progress("Calibrating", done, len(tokens) * len(sums))
 
-    transformer.keep(0)
-    for first in range(0, len(tokens), transformer.batch):
-        before = transformer.embed(tokens[first : first + transformer.batch])
-        check_finite(transformer.forward(before, observe=observe))
+    sequence.truncate(0)
+    for first in range(0, len(tokens), sequence.batch):
+        before = sequence.transformer.embed(tokens[first : first + sequence.batch])
+        check_finite(sequence.forward(before, first, observe=observe))
     return [float(total) / len(tokens) for total in sums]
 
 
@@ -49,8 +47,9 @@ class DamageTrials:
     A trial starts from the last hidden state that it shares with an earlier one, which halves its cost.
     """
 
-    def __init__(self, transformer: Transformer, tokens: Sequence[int]) -> None:
-        self._transformer = transformer
+    def __init__(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
+        self._sequence = sequence
+        transformer = sequence.transformer
         embedded = transformer.embed(tokens)
         spacing = -(-len(transformer.sublayers) * embedded.nbytes // _CHECKPOINT_BYTES)
         self._checkpoint_sublayers = set(transformer.sublayers[spacing - 1 :: spacing])
@@ -67,7 +66,7 @@ class DamageTrials:
         return fmean(divergence(full, _coarse(row, likeliest)) for (likeliest, full), row in rows)
 
     def _logits(self, skipped: frozenset[Sublayer], change: frozenset[Sublayer]) -> Iterator[Floats]:
-        transformer = self._transformer
+        sequence, transformer = self._sequence, self._sequence.transformer
         usual = tuple(sublayer for sublayer in transformer.sublayers if sublayer not in skipped)
         sublayers = tuple(
             sublayer for sublayer in transformer.sublayers if (sublayer in skipped) == (sublayer in change)
@@ -81,11 +80,11 @@ class DamageTrials:
             if sublayer in self._checkpoint_sublayers and _begins(usual, run):
                 states[run].append(after)
 
-        transformer.keep(0)
-        for first in range(0, len(self._checkpoints[done]), transformer.batch):
-            x = self._checkpoints[done][first : first + transformer.batch]
-            yield from transformer.forward(
-                x, outputs=len(x), sublayers=sublayers[len(done) :], observe=observe
+        sequence.truncate(0)
+        for first in range(0, len(self._checkpoints[done]), sequence.batch):
+            x = self._checkpoints[done][first : first + sequence.batch]
+            yield from sequence.forward(
+                x, first, outputs=len(x), sublayers=sublayers[len(done) :], observe=observe
             )
         self._checkpoints.update({run: np.concatenate(parts) for run, parts in states.items()})
 

@@ -1,17 +1,15 @@
-"""The architectures that ntbench runs: their settings in GGUF, and the tensors that follow from them."""
+"""A model's hyperparameters, and how GGUF stores them."""
 
-import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
-from ntbench.engine.models.model import Architecture, Dimensions
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 1024
 
@@ -21,57 +19,44 @@ OUTPUT_NORM = "output_norm.weight"
 ROPE_FACTORS = "rope_freqs.weight"
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape(Dimensions):
-    """A model as its file describes it. The loader checks against this, and the writers follow it."""
+@dataclass(frozen=True)
+class ModelConfig:
+    """The loader checks a file against this, and `import` and `synth` write one from it."""
 
+    architecture: str  # such as "llama"
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
     norm_epsilon: float = 1e-5
     rope_base: float = 10000.0
-    rope_stretch: float = 1.0  # linear scaling: positions are divided by it
-    has_rope_factors: bool = False
-    tied: bool = False
+    rope_scale: float = 1.0  # linear scaling: positions are divided by it
+    rope_factors: tuple[float, ...] = ()  # a divisor for each pair's frequency
+    tied: bool = field(default=False, compare=False)  # two quantizations of one model may differ in this
     qkv_biases: bool = False
     output_bias: bool = False
 
-    def tensors(self) -> dict[str, tuple[int, int]]:
-        """Each tensor's rows and columns, in the order in which a pass reads them."""
-        tensors = {ROPE_FACTORS: (1, self.head_size // 2)} if self.has_rope_factors else {}
-        # Tied, the embedding is the output head, and is read last.
-        if not self.tied:
-            tensors[EMBEDDING] = (self.vocabulary, self.hidden)
-        layer = self._layer_tensors()
-        for index in range(self.layers):
-            tensors |= {f"blk.{index}.{name}": size for name, size in layer.items()}
-        tensors[OUTPUT_NORM] = (1, self.hidden)
-        tensors[self.head] = (self.vocabulary, self.hidden)
-        return tensors
-
     @property
     def head(self) -> str:
+        """The name of the output head's tensor."""
         return EMBEDDING if self.tied else OUTPUT
 
-    @property
-    def interleaved_rope(self) -> bool:
-        return self.name == "llama"
+    @cached_property
+    def inv_freq(self) -> tuple[float, ...]:
+        unscaled = self.rope_base ** (-np.arange(0, self.head_size, 2, dtype=np.float64) / self.head_size)
+        return tuple((unscaled / (self.rope_factors or 1.0) / self.rope_scale).tolist())
 
-    def _layer_tensors(self) -> dict[str, tuple[int, int]]:
-        query, kv = self.query_width, self.kv_width
-        vectors = {"attn_norm.weight": self.hidden, "ffn_norm.weight": self.hidden}
-        if self.qkv_biases:
-            vectors |= {"attn_q.bias": query, "attn_k.bias": kv, "attn_v.bias": kv}
-        if self.output_bias:
-            vectors["attn_output.bias"] = self.hidden
-        if self.name == "qwen3":
-            vectors |= {"attn_q_norm.weight": self.head_size, "attn_k_norm.weight": self.head_size}
-        return {name: (1, size) for name, size in vectors.items()} | {
-            "attn_q.weight": (query, self.hidden),
-            "attn_k.weight": (kv, self.hidden),
-            "attn_v.weight": (kv, self.hidden),
-            "attn_output.weight": (self.hidden, query),
-            "ffn_gate.weight": (self.feed_forward, self.hidden),
-            "ffn_up.weight": (self.feed_forward, self.hidden),
-            "ffn_down.weight": (self.hidden, self.feed_forward),
-        }
+    def with_llama3_rope(self, factor: float, original_context: int, low: float = 1, high: float = 4) -> Self:
+        """Slow down the pairs with under `low` turns in the original context, and keep those over `high`."""
+        turns = original_context * np.array(self.inv_freq) / math.tau
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        return replace(
+            self, rope_factors=tuple((1 / (kept + (1 - kept) / factor)).astype(np.float32).tolist())
+        )
 
     def metadata(self) -> dict[str, Any]:
         settings: dict[str, Any] = {
@@ -88,86 +73,56 @@ class Shape(Dimensions):
             "rope.dimension_count": self.head_size,
             "rope.freq_base": float(self.rope_base),
         }
-        if self.rope_stretch != 1:
-            settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(self.rope_stretch)}
-        named = {f"{self.name}.{key}": value for key, value in settings.items()}
-        return {"general.architecture": self.name, **named}
-
-    def unscaled_frequencies(self) -> NDArray[np.float64]:
-        return self.rope_base ** (-np.arange(0, self.head_size, 2, dtype=np.float64) / self.head_size)
-
-    def llama3_rope_factors(
-        self, factor: float, original_context: int, low_turns: float = 1.0, high_turns: float = 4.0
-    ) -> NDArray[np.float32]:
-        """Divisors that slow the pairs with few turns in the original context, and spare those with many."""
-        turns = original_context * self.unscaled_frequencies() / math.tau
-        spared = np.clip((turns - low_turns) / (high_turns - low_turns), 0, 1)
-        return np.asarray(1 / (spared + (1 - spared) / factor), np.float32)
-
-    def for_engine(self, rope_factors: NDArray[np.float32] | float) -> Architecture:
-        return Architecture(
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(Dimensions)},
-            norm_epsilon=self.norm_epsilon,
-            rope_style="interleaved" if self.interleaved_rope else "halves",
-            rope_frequencies=tuple((self.unscaled_frequencies() / rope_factors / self.rope_stretch).tolist()),
-        )
+        if self.rope_scale != 1:
+            settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(self.rope_scale)}
+        named = {f"{self.architecture}.{key}": value for key, value in settings.items()}
+        return {"general.architecture": self.architecture, **named}
 
 
-def architecture_fields(fields: Fields) -> Fields:
-    """The settings under the architecture's own prefix, if it is one that we can run."""
-    name = fields.text("general.architecture")
-    if name not in ARCHITECTURES:
-        fix = "The supported ones are llama (with Mistral and SmolLM2), qwen2 and qwen3."
-        raise unsupported(fields.path, f"the architecture {shown(name)}", fix)
-    if fields.text("general.type", "model") == "adapter":
-        raise unsupported(fields.path, "the format of a LoRA adapter", "Merge it into its base model first.")
-    own = Fields(fields.path, fields.values, f"{name}.")
+def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> ModelConfig:
+    """`own` holds the architecture's own keys. RoPE factors are a tensor: here they are all 1."""
     if own.integer("expert_count", 0, least=0):
-        raise unsupported(fields.path, "a mixture of experts", "Choose a dense model.")
+        raise unsupported(own.path, "a mixture of experts", "Choose a dense model.")
     if not own.flag("attention.causal", True):
-        raise unsupported(fields.path, "attention that is not causal", "Choose a model that generates text.")
-    return own
-
-
-def read_shape(own: Fields, tensor_names: Collection[str], vocabulary: int) -> Shape:
-    architecture = own.prefix.rstrip(".")
+        raise unsupported(own.path, "attention that is not causal", "Choose a model that generates text.")
     hidden, heads = own.integer("embedding_length"), own.integer("attention.head_count")
+    head_size = own.integer("attention.key_length", hidden // heads, most=MAX_HEAD_SIZE)
     context = own.integer("context_length")
     # Up to the length of a sliding window, full attention is the same thing.
     window = own.integer("attention.sliding_window", 0, least=0)
-    shape = Shape(
-        name=architecture,
+    config = ModelConfig(
+        architecture=own.prefix.rstrip("."),
         layers=own.integer("block_count", most=MAX_LAYERS),
         hidden=hidden,
         feed_forward=own.integer("feed_forward_length"),
         heads=heads,
         kv_heads=own.integer("attention.head_count_kv", heads),
-        head_size=own.integer("attention.key_length", hidden // heads, most=MAX_HEAD_SIZE),
+        head_size=head_size,
         vocabulary=vocabulary,
         context=min(context, window or context),
         norm_epsilon=own.positive("attention.layer_norm_rms_epsilon"),
         rope_base=own.positive("rope.freq_base", 10000.0),
-        rope_stretch=_rope_stretch(own),
-        has_rope_factors=ROPE_FACTORS in tensor_names,
+        rope_scale=_rope_scale(own),
+        rope_factors=(1.0,) * (head_size // 2) if ROPE_FACTORS in tensor_names else (),
         tied=OUTPUT not in tensor_names,
-        qkv_biases=architecture == "qwen2" or "blk.0.attn_q.bias" in tensor_names,
+        qkv_biases="blk.0.attn_q.bias" in tensor_names,
         output_bias="blk.0.attn_output.bias" in tensor_names,
     )
-    check_heads(own, shape)
+    check_heads(own, config)
     for key in ("attention.value_length", "rope.dimension_count"):
-        if (size := own.integer(key, shape.head_size)) != shape.head_size:
-            raise unsupported(own.path, f"{own.prefix}{key} = {size} with heads of size {shape.head_size}")
-    return shape
+        if (size := own.integer(key, head_size)) != head_size:
+            raise unsupported(own.path, f"{own.prefix}{key} = {size} with heads of size {head_size}")
+    return config
 
 
-def check_heads(fields: Fields, shape: Shape) -> None:
-    if shape.heads % shape.kv_heads:
-        raise damaged(fields.path, f"its {shape.heads} heads cannot share {shape.kv_heads} key-value heads")
-    if shape.head_size % 2:
-        raise damaged(fields.path, f"its head size, {shape.head_size}, is odd")
+def check_heads(fields: Fields, config: ModelConfig) -> None:
+    if config.heads % config.kv_heads:
+        raise damaged(fields.path, f"its {config.heads} heads cannot share {config.kv_heads} key-value heads")
+    if config.head_size % 2:
+        raise damaged(fields.path, f"its head size, {config.head_size}, is odd")
 
 
-def _rope_stretch(own: Fields) -> float:
+def _rope_scale(own: Fields) -> float:
     kind = own.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear"):
         fix = "Choose the version of this model that has its original context length."

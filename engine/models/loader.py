@@ -4,10 +4,10 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ntbench.common.text import printable
 from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
@@ -15,15 +15,10 @@ from ntbench.engine.gguf.formats import FILE_TYPES
 from ntbench.engine.gguf.header import Header, reading, truncated
 from ntbench.engine.gguf.shards import read_shards, without_shard_number
 from ntbench.engine.gguf.tensor import Tensor
-from ntbench.engine.models.config import (
-    EMBEDDING,
-    OUTPUT_NORM,
-    ROPE_FACTORS,
-    Shape,
-    architecture_fields,
-    read_shape,
-)
-from ntbench.engine.models.model import Layer, Model
+from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, ModelConfig
+from ntbench.engine.models.family import Family
+from ntbench.engine.models.model import Model
+from ntbench.engine.models.registry import FAMILIES, build_layers, tensor_shapes
 
 SYNTHETIC_KEY = "ntbench.synthetic"
 _SAMPLE_BYTES = 4096
@@ -34,27 +29,39 @@ def open_model(path: str | os.PathLike[str]) -> Model:
     """Read and check a model's headers. `path` is a GGUF file, any shard of one, or a folder with one."""
     headers = read_shards(Path(path))
     first = headers[0]
-    own = architecture_fields(first.fields)
+    family = _family(first.fields)
     shards = [header.tensors(index) for index, header in enumerate(headers)]
     tensors = _by_name(headers, shards)
     if EMBEDDING not in tensors:
         raise damaged(first.path, f"the tensor {EMBEDDING} is missing")
-    shape = read_shape(own, tensors, vocabulary=tensors[EMBEDDING].rows)
-    _check_tensors(first.path, tensors, shape)
-    factors = _rope_factors(headers, tensors[ROPE_FACTORS]) if shape.has_rope_factors else 1.0
+    own = Fields(first.path, first.metadata, f"{family.architecture}.")
+    config = family.read_config(own, tensors, tensors[EMBEDDING].rows)
+    _check_tensors(first.path, tensors, config)
+    if config.rope_factors:
+        config = replace(config, rope_factors=_rope_factors(headers, tensors[ROPE_FACTORS]))
     return Model(
         name=_name(first.fields),
         paths=tuple(header.path.absolute() for header in headers),
         fingerprint=_fingerprint(headers, shards),
         quantization=_quantization(first.fields, tensors),
         synthetic=first.fields.flag(SYNTHETIC_KEY, False),
-        architecture=shape.for_engine(factors),
+        config=config,
         embedding=tensors[EMBEDDING],
-        layers=tuple(_layer(tensors, index, shape) for index in range(shape.layers)),
+        layers=build_layers(config, lambda name, rows, columns: tensors[name]),
         output_norm=tensors[OUTPUT_NORM],
-        output=tensors[shape.head],
+        output=tensors[config.head],
         metadata=first.metadata,
     )
+
+
+def _family(fields: Fields) -> Family:
+    name = fields.text("general.architecture")
+    if name not in FAMILIES:
+        fix = f"The supported ones are {', '.join(FAMILIES)}. Mistral and SmolLM2 count as llama."
+        raise unsupported(fields.path, f"the architecture {shown(name)}", fix)
+    if fields.text("general.type", "model") == "adapter":
+        raise unsupported(fields.path, "the format of a LoRA adapter", "Merge it into its base model first.")
+    return FAMILIES[name]
 
 
 def _by_name(headers: Sequence[Header], shards: Sequence[list[Tensor]]) -> dict[str, Tensor]:
@@ -66,11 +73,13 @@ def _by_name(headers: Sequence[Header], shards: Sequence[list[Tensor]]) -> dict[
     return tensors
 
 
-def _check_tensors(path: Path, tensors: Mapping[str, Tensor], shape: Shape) -> None:
-    expected = shape.tensors()
+def _check_tensors(path: Path, tensors: Mapping[str, Tensor], config: ModelConfig) -> None:
+    expected = tensor_shapes(config)
     if unused := [name for name in tensors if name not in expected]:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-        raise unsupported(path, f"a variant of {shape.name} with the tensor {shown(unused[0])}{more}")
+        raise unsupported(
+            path, f"a variant of {config.architecture} with the tensor {shown(unused[0])}{more}"
+        )
     for name, (rows, columns) in expected.items():
         if name not in tensors:
             raise damaged(path, f"the tensor {name} is missing")
@@ -80,31 +89,7 @@ def _check_tensors(path: Path, tensors: Mapping[str, Tensor], shape: Shape) -> N
             raise damaged(path, f"the tensor {name} is {sizes}")
 
 
-def _layer(tensors: Mapping[str, Tensor], index: int, shape: Shape) -> Layer:
-    def part(name: str, kind: str = "weight") -> Tensor:
-        return tensors[f"blk.{index}.{name}.{kind}"]
-
-    return Layer(
-        attention_norm=part("attn_norm"),
-        query=part("attn_q"),
-        key=part("attn_k"),
-        value=part("attn_v"),
-        output=part("attn_output"),
-        ffn_norm=part("ffn_norm"),
-        gate=part("ffn_gate"),
-        up=part("ffn_up"),
-        down=part("ffn_down"),
-        qkv_biases=(
-            (part("attn_q", "bias"), part("attn_k", "bias"), part("attn_v", "bias"))
-            if shape.qkv_biases
-            else None
-        ),
-        output_bias=part("attn_output", "bias") if shape.output_bias else None,
-        qk_norms=(part("attn_q_norm"), part("attn_k_norm")) if shape.name == "qwen3" else None,
-    )
-
-
-def _rope_factors(headers: Sequence[Header], tensor: Tensor) -> NDArray[np.float32]:
+def _rope_factors(headers: Sequence[Header], tensor: Tensor) -> tuple[float, ...]:
     path = headers[tensor.shard].path
     if tensor.format.name != "F32":
         raise unsupported(path, f"the type {tensor.format.name} for {ROPE_FACTORS}")
@@ -115,7 +100,7 @@ def _rope_factors(headers: Sequence[Header], tensor: Tensor) -> NDArray[np.float
     factors = np.frombuffer(content, np.float32)
     if not (np.isfinite(factors) & (factors > 0)).all():
         raise damaged(path, f"{ROPE_FACTORS} holds values that are not positive numbers")
-    return factors
+    return tuple(factors.tolist())
 
 
 def _fingerprint(headers: Sequence[Header], shards: Sequence[list[Tensor]]) -> str:

@@ -1,69 +1,15 @@
-"""What a checked model looks like to the rest of the engine: sizes, and where each tensor lies."""
+"""A model file that has been opened and checked. None of its weights is loaded yet."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from ntbench.engine.backends.base import Workload
 from ntbench.engine.gguf.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Dimensions:
-    name: str  # of the architecture, such as "llama"
-    layers: int
-    hidden: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    context: int
-
-    @property
-    def query_width(self) -> int:
-        return self.heads * self.head_size
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
-
-
-@dataclass(frozen=True)
-class Architecture(Dimensions):
-    norm_epsilon: float
-    # "interleaved" rotates the pairs (2i, 2i + 1) of a head, "halves" the pairs (i, i + head_size / 2).
-    rope_style: Literal["interleaved", "halves"]
-    # Radians per position for each of a head's pairs, with all of the file's scaling applied.
-    rope_frequencies: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    output: Tensor
-    ffn_norm: Tensor
-    gate: Tensor
-    up: Tensor
-    down: Tensor
-    qkv_biases: tuple[Tensor, Tensor, Tensor] | None = None
-    output_bias: Tensor | None = None
-    qk_norms: tuple[Tensor, Tensor] | None = None
-
-    @property
-    def vectors(self) -> tuple[Tensor, ...]:
-        optional = (*(self.qkv_biases or ()), *(self.qk_norms or ()), self.output_bias)
-        return (self.attention_norm, self.ffn_norm, *filter(None, optional))
-
-
-class Sublayer(NamedTuple):
-    """Half a layer: the unit that is run or skipped. Sublayers sort in the order of the pass."""
-
-    layer: int
-    kind: Literal["attention", "ffn"]
+from ntbench.engine.models.config import ModelConfig
+from ntbench.engine.models.layers import Layer, Module
+from ntbench.engine.models.ops import Fused, Sublayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +19,7 @@ class Model:
     fingerprint: str  # hex; of the content, so that it survives a copy or a rename
     quantization: str  # such as "Q4_K_M"
     synthetic: bool
-    architecture: Architecture
+    config: ModelConfig
     embedding: Tensor
     layers: tuple[Layer, ...]
     output_norm: Tensor
@@ -88,15 +34,41 @@ class Model:
             for sublayer in (Sublayer(index, "attention"), Sublayer(index, "ffn"))
         )
 
-    def matrices(self, sublayer: Sublayer) -> tuple[Tensor, ...]:
+    def module(self, sublayer: Sublayer) -> Module:
         layer = self.layers[sublayer.layer]
-        if sublayer.kind == "attention":
-            return (layer.query, layer.key, layer.value, layer.output)
-        return (layer.gate, layer.up, layer.down)
+        return layer.attention if sublayer.kind == "attention" else layer.ffn
 
-    def sublayer_bytes(self, sublayer: Sublayer) -> int:
-        return sum(tensor.size_bytes for tensor in self.matrices(sublayer))
+    def matrices(self, sublayer: Sublayer) -> tuple[Tensor, ...]:
+        return tuple(tensor for fused in self.module(sublayer).matmuls for tensor in fused)
+
+    def sublayer_bytes(self, *sublayers: Sublayer) -> int:
+        return sum(tensor.size_bytes for sublayer in sublayers for tensor in self.matrices(sublayer))
 
     def reading_order(self, sublayers: Iterable[Sublayer]) -> tuple[Tensor, ...]:
         """The matrices that a pass over `sublayers` multiplies by, ending with the output head."""
         return (*(tensor for sublayer in sublayers for tensor in self.matrices(sublayer)), self.output)
+
+    def vectors(self, sublayers: Iterable[Sublayer]) -> list[Fused]:
+        """The norms and biases of such a pass."""
+        modules = map(self.module, sublayers)
+        return [
+            (self.output_norm,),
+            *(parts for one in modules for parts in ((one.norm.weight,), *one.vectors)),
+        ]
+
+    def workload(self, context: int, batch: int, exact: bool = False) -> Workload:
+        context = min(context, self.config.context)
+        modules = [module for layer in self.layers for module in layer]
+        matmuls = [(self.output,), *(fused for module in modules for fused in module.matmuls)]
+        return Workload(
+            hidden=self.config.hidden,
+            widest_input=max(fused[0].columns for fused in matmuls),
+            widest_output=max(sum(tensor.rows for tensor in fused) for fused in matmuls),
+            vector_lengths=tuple(
+                sum(part.columns for part in parts) for parts in self.vectors(self.sublayers)
+            ),
+            attentions=tuple(module.cache_config for module in modules if module.cache_config),
+            context=context,
+            batch=min(batch, context),
+            exact=exact,
+        )

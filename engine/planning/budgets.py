@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import MIB, format_size, round_up
-from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda import sizes as cuda_sizes
-from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning import machine
 from ntbench.engine.planning.placement import Budget, Plan, place, resident_bytes, smallest_ring_bytes
 from ntbench.engine.planning.roofline import Bandwidths
@@ -48,12 +47,16 @@ def usable_vram_bytes(gpu: machine.Gpu) -> int:
     return max(0, gpu.free_bytes - _VRAM_MARGIN_BYTES)
 
 
-def workload_for(model: Model, settings: Settings) -> Workload:
-    context = min(settings.context, model.architecture.context)
-    return Workload(model.architecture, context, min(settings.batch, context), settings.exact)
+def vram_overhead_bytes(model: Model, settings: Settings) -> int:
+    """The CUDA context and the activations."""
+    return cuda_sizes.CONTEXT_BYTES + cuda_sizes.working_bytes(
+        model.workload(settings.context, settings.batch)
+    )
 
 
-def make_plans(model: Model, settings: Settings, bandwidths: Bandwidths | None, draft: Model | None) -> Plans:
+def make_plans(
+    model: Model, settings: Settings, bandwidths: Bandwidths | None = None, draft: Model | None = None
+) -> Plans:
     """Plan for settings whose budgets are all given. A draft is wholly resident, and is served first."""
     assert settings.ram_bytes is not None
     sublayers = tuple(sublayer for sublayer in model.sublayers if sublayer not in settings.skipped)
@@ -85,10 +88,12 @@ def _at_most(wanted_bytes: int | None, free_bytes: int) -> int:
 
 
 def _working_vram(model: Model, sublayers: tuple[Sublayer, ...], settings: Settings) -> dict[str, int]:
-    workload = workload_for(model, settings)
-    caches = sum(sublayer.kind == "attention" for sublayer in sublayers)
+    workload = model.workload(settings.context, settings.batch)
+    caches = filter(None, (model.module(sublayer).cache_config for sublayer in sublayers))
     return {
-        f"a KV cache of {workload.context} tokens": caches * workload.cache_bytes,
+        f"a KV cache of {workload.context} tokens": sum(
+            cache.cache_bytes(workload.context) for cache in caches
+        ),
         "activations": cuda_sizes.working_bytes(workload),
     }
 

@@ -6,15 +6,11 @@ from ntbench.common.errors import UnavailableError
 from ntbench.common.progress import Progress, silent
 from ntbench.common.sizes import format_size
 from ntbench.engine.backends.cpu import kernels
-from ntbench.engine.models.model import Model
+from ntbench.engine.models import Model
 from ntbench.engine.planning import machine
+from ntbench.engine.planning.bandwidth_cache import cached_gpu_bandwidths
 from ntbench.engine.planning.budgets import Plans, make_plans, usable_ram_bytes, usable_vram_bytes
-from ntbench.engine.planning.probes import (
-    cached_gpu_bandwidths,
-    cpu_bandwidth,
-    drive_bandwidth,
-    measure_bandwidths,
-)
+from ntbench.engine.planning.probes import cpu_bandwidth, drive_bandwidth, measure_bandwidths
 from ntbench.engine.planning.roofline import Bandwidths, Roofline, predict_pass_s
 from ntbench.engine.settings import Settings
 
@@ -24,8 +20,8 @@ _SHARE_OF_RATED_VRAM = 0.92
 _RTX_3090 = machine.Gpu("RTX 3090 on PCIe 4.0 x16", 0, 0, 31.5e9, 936e9)
 _QUICK_DRIVE_PROBE_S = 0.15
 _BEST_CASE = (
-    "With the CPU multiplying beside the GPU, the prediction is a best case: it leaves out the hand-overs "
-    "between them. `ntbench compare` measures the real speed."
+    "With the CPU multiplying beside the GPU, the prediction is a best case: it leaves out the time to pass "
+    "activations between them. `ntbench compare` measures the real speed."
 )
 
 
@@ -39,7 +35,9 @@ class Forecast:
     notes: tuple[str, ...]  # where the bandwidths come from, and what this machine lacks
 
 
-def forecast(model: Model, settings: Settings, *, measure: bool, progress: Progress = silent) -> Forecast:
+def make_forecast(
+    model: Model, settings: Settings, *, measure: bool, progress: Progress = silent
+) -> Forecast:
     """Without `measure` this takes about a second, and makes no CUDA context.
 
     Budgets are taken as given, so that one can ask about hardware that is not here.
@@ -92,19 +90,19 @@ def _probe_host(model: Model, settings: Settings, bandwidths: Bandwidths) -> Ban
     if plan.traffic.drive:
         bandwidths = replace(bandwidths, drive_bytes_per_s=drive_bandwidth(model, _QUICK_DRIVE_PROBE_S))
     if not plan.on_gpu or settings.offload != "stream":
-        ram_rate = kernels.measure_memory_bandwidth(settings.threads)
+        ram_bandwidth = kernels.measure_memory_bandwidth(settings.threads)
         bandwidths = replace(
-            bandwidths, ram_bytes_per_s=ram_rate, cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
+            bandwidths, ram_bytes_per_s=ram_bandwidth, cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
         )
     return bandwidths
 
 
 def _gpu_bandwidths(settings: Settings, gpu: machine.Gpu | None) -> tuple[Bandwidths, str]:
-    """The link's and the VRAM's bandwidths, and where they come from."""
+    """The PCIe and VRAM bandwidths, and where they come from."""
     if settings.backend == "cpu":
         return Bandwidths(), "The bandwidths come from short probes; --measure takes longer and is steadier."
     if gpu and (remembered := cached_gpu_bandwidths(gpu)):
-        return remembered, "The link and VRAM bandwidths were measured earlier; --measure times them again."
+        return remembered, "The PCIe and VRAM bandwidths were measured earlier; --measure times them again."
     card = gpu or _RTX_3090
     if not card.rated_pcie_bytes_per_s or not card.rated_vram_bytes_per_s:
         raise UnavailableError(
@@ -117,6 +115,6 @@ def _gpu_bandwidths(settings: Settings, gpu: machine.Gpu | None) -> tuple[Bandwi
     if gpu:
         return (
             bandwidths,
-            "The link and VRAM bandwidths are estimated from the card's rating; --measure times them.",
+            "The PCIe and VRAM bandwidths are estimated from the card's rating; --measure times them.",
         )
-    return bandwidths, f"There is no GPU here: the link and VRAM bandwidths are assumed, for an {card.name}."
+    return bandwidths, f"There is no GPU here: the PCIe and VRAM bandwidths are assumed, for an {card.name}."

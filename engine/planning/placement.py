@@ -1,62 +1,23 @@
 """The planner: a pure function from tensor sizes and budgets to the tier of every row of weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import ROW_STEP
 from ntbench.engine.backends.memory import PAGE_BYTES
-from ntbench.engine.gguf.tensor import Extent, Tensor
-from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.gguf.tensor import Tensor
+from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning.roofline import Bandwidths, Roofline, Traffic, cpu_share
 from ntbench.engine.settings import Offload
 from ntbench.engine.sources.base import room_for
-
-# "cpu" is RAM that the CPU multiplies in place beside a GPU. Without a GPU, "ram" is the resident tier.
-Tier = Literal["vram", "ram", "cpu", "drive"]
+from ntbench.engine.weights.piece import Piece, Tier
 
 _LARGEST_RING_BYTES = 256 * MIB
-_PIECES_IN_RING = 8
 # A ring is at most this part of its budget, and of the bytes that a pass streams through it.
 _RING_SHARE = 1 / 8
 _PADDING_BYTES = 2 * PAGE_BYTES  # the most that a piece takes beyond its size, in any memory
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    tensor: Tensor
-    first_row: int
-    rows: int
-    tier: Tier
-
-    @property
-    def size_bytes(self) -> int:
-        return self.rows * self.tensor.row_bytes
-
-    @property
-    def extent(self) -> Extent:
-        return Extent(
-            self.tensor.shard, self.tensor.offset + self.first_row * self.tensor.row_bytes, self.size_bytes
-        )
-
-    def split(self, size_bytes: float) -> tuple["Piece", "Piece"]:
-        """The most rows that fit a size, and the rest. Either may have no rows."""
-        rows = (
-            self.rows
-            if size_bytes >= self.size_bytes
-            else int(size_bytes) // self.tensor.row_bytes // ROW_STEP * ROW_STEP
-        )
-        return replace(self, rows=rows), replace(self, first_row=self.first_row + rows, rows=self.rows - rows)
-
-    def cut_for(self, ring_bytes: int) -> Iterator["Piece"]:
-        """Parts that are small enough for several to be in a ring at once."""
-        limit = max(ring_bytes // _PIECES_IN_RING, ROW_STEP * self.tensor.row_bytes)
-        rest = self
-        while rest.rows:
-            part, rest = rest.split(limit)
-            yield part
 
 
 @dataclass(frozen=True)
@@ -122,7 +83,7 @@ def place(
     """Fill the fastest tier first. Each budget must be at least `smallest_ring_bytes`.
 
     Every weight is read once a pass, so any byte is worth as much as any other. What matters is that
-    the tiers alternate through the pass, which lets the drive, the link and the processor work at once.
+    the tiers alternate through the pass, which lets the drive, PCIe and the processor work at once.
     """
     tensors = model.reading_order(sublayers)
     pass_bytes = sum(tensor.size_bytes for tensor in tensors)

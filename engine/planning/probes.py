@@ -1,51 +1,49 @@
-"""Measures the ceilings that a roofline is drawn from."""
+"""Measures the bandwidths that a roofline is computed from."""
 
-import json
-import math
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 
-from ntbench.common.errors import NtbenchError, UnavailableError
-from ntbench.common.files import cache_folder, write_atomically
+from ntbench.common.errors import UnavailableError
 from ntbench.common.progress import Progress, silent
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HostBuffer
-from ntbench.engine.models.model import Model
-from ntbench.engine.planning import machine
+from ntbench.engine.models import Model
+from ntbench.engine.planning.bandwidth_cache import cache_gpu_bandwidths
 from ntbench.engine.planning.budgets import resolve
-from ntbench.engine.planning.machine import Gpu, open_gpu
-from ntbench.engine.planning.placement import Piece, smallest_ring_bytes
+from ntbench.engine.planning.machine import open_gpu
+from ntbench.engine.planning.placement import smallest_ring_bytes
 from ntbench.engine.planning.roofline import Bandwidths
-from ntbench.engine.settings import Settings
+from ntbench.engine.settings import Settings, SourceName
 from ntbench.engine.sources.base import Source
 from ntbench.engine.sources.direct import DirectSource
 from ntbench.engine.sources.files import ModelFiles
+from ntbench.engine.sources.registry import open_source
 from ntbench.engine.weights.loading import fill_ram
+from ntbench.engine.weights.piece import Piece
 from ntbench.engine.weights.ring import Prefetcher
 
 PROBE_BYTES = 256 * MIB
 # Request sizes and depths. A drive's ceiling is the best of them.
 _DRIVE_SETTINGS = ((4 * MIB, 8), (1 * MIB, 32), (8 * MIB, 16))
 _DRIVE_PROBE_S = 0.7
+_TRIALS = 3
 _REPEATS = 5
 
 
 def measure_bandwidths(model: Model, settings: Settings, progress: Progress = silent) -> Bandwidths:
-    """Measure the drive that holds the model, the RAM and, on CUDA, the link and the VRAM."""
+    """Measure the drive that holds the model, the RAM and, on CUDA, PCIe and the VRAM."""
     settings = resolve(settings)
     assert settings.threads
-    task, steps = "Measuring this machine's ceilings", len(_DRIVE_SETTINGS) + 2
+    task, steps = "Measuring this machine's bandwidths", len(_DRIVE_SETTINGS) + 2
     drive_bandwidths = []
     for step, (request_bytes, depth) in enumerate(_DRIVE_SETTINGS):
         progress(task, step, steps)
@@ -64,31 +62,9 @@ def measure_bandwidths(model: Model, settings: Settings, progress: Progress = si
                 link_bytes_per_s=pcie_bandwidth(device),
                 vram_bytes_per_s=device.measure_memory_bandwidth(),
             )
-        _remember_gpu_rates(bandwidths)
+        cache_gpu_bandwidths(bandwidths)
     progress(task, steps, steps)
     return bandwidths
-
-
-def _gpu_rates_path(gpu: Gpu) -> Path:
-    identity = f"{gpu.name} {gpu.pci_address} {gpu.rated_pcie_bytes_per_s}"
-    return cache_folder() / "rates" / f"{zlib.crc32(identity.encode()):08x}.json"
-
-
-def _remember_gpu_rates(bandwidths: Bandwidths) -> None:
-    if gpu := machine.find_gpu():
-        with suppress(NtbenchError):  # a cache that cannot be written costs only a better forecast
-            write_atomically(
-                _gpu_rates_path(gpu), json.dumps([bandwidths.link_bytes_per_s, bandwidths.vram_bytes_per_s])
-            )
-
-
-def cached_gpu_bandwidths(gpu: Gpu) -> Bandwidths | None:
-    """The link and VRAM bandwidths that were last measured for this card in this slot."""
-    with suppress(OSError, ValueError, TypeError):
-        link, vram = map(float, json.loads(_gpu_rates_path(gpu).read_bytes()))
-        if 0 < link < math.inf and 0 < vram < math.inf:
-            return Bandwidths(link_bytes_per_s=link, vram_bytes_per_s=vram)
-    return None
 
 
 def offload_bandwidths(model: Model, settings: Settings, device: Device) -> Bandwidths:
@@ -102,7 +78,7 @@ def offload_bandwidths(model: Model, settings: Settings, device: Device) -> Band
 def drive_bandwidth(
     model: Model, duration_s: float, request_bytes: int = 4 * MIB, depth: int = 8
 ) -> float | None:
-    """The rate of direct reads of the model's weights, or None where the file system has none."""
+    """The bandwidth of direct reads of the model's weights, or None where the file system has none."""
     ring = probe_ring(model)
     with closing(ModelFiles(model.paths)) as files:
         try:
@@ -111,6 +87,19 @@ def drive_bandwidth(
             return None
         with source:
             return source_bandwidth(model, source, ring, duration_s)
+
+
+def read_trials(model: Model, name: SourceName, progress: Progress = silent) -> tuple[list[float], float]:
+    """Several measurements of a source's bandwidth with nothing computed, and its CPU seconds per GB."""
+    ring, samples = probe_ring(model), []
+    with closing(ModelFiles(model.paths)) as files, open_source(name, model, files, ring) as source:
+        read_bytes, cpu_s = 0.0, time.process_time()
+        for trial in range(_TRIALS):
+            progress(f"Reading by {name}", trial, _TRIALS)
+            began_s = time.perf_counter()
+            samples.append(source_bandwidth(model, source, ring, _DRIVE_PROBE_S))
+            read_bytes += samples[-1] * (time.perf_counter() - began_s)
+        return samples, (time.process_time() - cpu_s) / read_bytes * 1e9
 
 
 def probe_ring(model: Model) -> HostBuffer:
@@ -122,7 +111,7 @@ def probe_ring(model: Model) -> HostBuffer:
 
 
 def source_bandwidth(model: Model, source: Source, ring: HostBuffer, duration_s: float) -> float:
-    """The rate at which a source delivers the model's weights when nothing else is done with them."""
+    """The speed at which a source delivers the model's weights when nothing else is done with them."""
     whole = (Piece(tensor, 0, tensor.rows, "drive") for tensor in model.reading_order(model.sublayers))
     pieces = cycle(part for piece in whole for part in piece.cut_for(ring.size_bytes))
     began_s = time.perf_counter()
@@ -144,7 +133,7 @@ def source_bandwidth(model: Model, source: Source, ring: HostBuffer, duration_s:
 
 
 def pcie_bandwidth(device: Device, memory: HostBuffer | None = None) -> float:
-    """The rate of uploads from pinned memory."""
+    """The bandwidth of uploads from pinned memory."""
     host = memory or HostBuffer(PROBE_BYTES)
     host.touch()
     with device.pin(host), device.allocate(host.size_bytes) as address:
@@ -158,7 +147,7 @@ def pcie_bandwidth(device: Device, memory: HostBuffer | None = None) -> float:
 
 
 def cpu_bandwidth(model: Model, threads: int) -> float:
-    """The rate at which the CPU's kernels multiply one token by a sample of the model's weights."""
+    """The speed at which the CPU's kernels multiply one token by a sample of the model's weights."""
     tensors = model.reading_order(model.sublayers)
     bytes_by_kind: Counter[tuple[str, int]] = Counter()
     for tensor in tensors:
@@ -178,7 +167,7 @@ def cpu_bandwidth(model: Model, threads: int) -> float:
 
     def multiply_by_all() -> None:
         for piece, address in addresses.items():
-            kernels.multiply(
+            kernels.matmul(
                 x, [WeightRows(address, piece.tensor.format, piece.rows, columns, 0)], out, threads
             )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+# "link" is PCIe. Results and `plan --json` store these names, and the fields of `Bandwidths`.
 Stage = Literal["drive", "link", "vram", "ram"]
 
 # What the CUDA kernels reach beside the card's bandwidth: a share of it, and a fixed cost for each
@@ -13,7 +14,7 @@ _SUBLAYER_OVERHEAD_S = 5.5e-6
 
 @dataclass(frozen=True)
 class Bandwidths:
-    """A machine's ceilings. None: it has no such part, or the part was not measured."""
+    """None: the machine has no such part, or the part was not measured."""
 
     drive_bytes_per_s: float | None = None
     ram_bytes_per_s: float | None = None
@@ -45,7 +46,7 @@ class Roofline:
             ("vram", traffic.vram, bandwidths.vram_bytes_per_s),
             ("ram", traffic.ram, bandwidths.ram_bytes_per_s),
         )
-        return cls({stage: size_bytes / rate for stage, size_bytes, rate in stages if size_bytes and rate})
+        return cls({stage: size_bytes / speed for stage, size_bytes, speed in stages if size_bytes and speed})
 
     @property
     def bottleneck(self) -> Stage:
@@ -70,13 +71,13 @@ def predict_pass_s(traffic: Traffic, sublayers: int, bandwidths: Bandwidths) -> 
 
 
 def cpu_share(ram_bytes: int, drive_bytes: int, bandwidths: Bandwidths) -> float:
-    """The part of the RAM tier to multiply in place, so that the CPU and the link finish together."""
+    """The part of the RAM tier to multiply in place, so that the CPU and PCIe finish together."""
     cpu_bandwidth, pcie_bandwidth = (
         bandwidths.cpu_bytes_per_s or bandwidths.ram_bytes_per_s,
         bandwidths.link_bytes_per_s,
     )
     if not cpu_bandwidth or not pcie_bandwidth:
-        raise ValueError("an automatic offload needs the bandwidths of the CPU and the link")
+        raise ValueError("an automatic offload needs the bandwidths of the CPU and PCIe")
     return min(
         1.0, (ram_bytes + drive_bytes) * cpu_bandwidth / (ram_bytes * (cpu_bandwidth + pcie_bandwidth))
     )

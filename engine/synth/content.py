@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ntbench.common.sizes import KIB, MIB, round_up
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.gguf.writer import Layout
-from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, Shape
+from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, ModelConfig
 from ntbench.engine.synth.noise import tame
 from ntbench.engine.synth.vocabulary import STOP_TOKENS
 
@@ -17,13 +17,12 @@ CHUNK_BYTES = 8 * MIB
 MARGIN_BYTES = 4 * KIB  # on both sides of a chunk, for the blocks that cross its ends
 _STEP_WORDS = 64 * KIB  # random words are made a cache's worth at a time
 _LOGIT_DEVIATION = 3.0
-_LLAMA3_ORIGINAL_CONTEXT = 8192
 
 
 class Content:
-    def __init__(self, layout: Layout, shape: Shape, seed: int) -> None:
+    def __init__(self, layout: Layout, config: ModelConfig, seed: int) -> None:
         self.size_bytes = layout.file_bytes
-        self._shape = shape
+        self._config = config
         self._seed = seed
         self._matrices = [tensor for tensor in layout.tensors if tensor.rows > 1]
         self._ends = [tensor.offset + tensor.size_bytes for tensor in self._matrices]
@@ -32,7 +31,7 @@ class Content:
         for tensor in layout.tensors:
             if tensor.rows == 1:
                 self._fixed[tensor.offset] = self._vector(tensor, random).astype(np.float32).tobytes()
-            elif tensor.name == shape.head:
+            elif tensor.name == config.head:
                 # With logits of zero the stop tokens never win, so greedy runs have their full length.
                 stop_bytes = STOP_TOKENS * tensor.row_bytes
                 self._fixed[tensor.offset + tensor.size_bytes - stop_bytes] = bytes(stop_bytes)
@@ -60,23 +59,21 @@ class Content:
 
     def _deviation(self, tensor: Tensor) -> float:
         """A matrix keeps its input's size, so the residual stream grows only as the root of the depth."""
-        if tensor.name == EMBEDDING and not self._shape.tied:
+        if tensor.name == EMBEDDING and not self._config.tied:
             return 1.0
         gain = 1.0
-        if tensor.name == self._shape.head:
+        if tensor.name == self._config.head:
             gain = _LOGIT_DEVIATION
         elif tensor.name.endswith("attn_output.weight"):
             # Random attention averages the context. Too much drowns the token, and the text loops.
-            gain = min(0.25 if self._shape.tied else 1.0, 4 / self._shape.layers)
+            gain = min(0.25 if self._config.tied else 1.0, 4 / self._config.layers)
         return gain / math.sqrt(tensor.columns)
 
     def _vector(self, tensor: Tensor, random: np.random.Generator) -> NDArray[np.floating]:
         if tensor.name == ROPE_FACTORS:
-            return self._shape.llama3_rope_factors(
-                8.0, min(_LLAMA3_ORIGINAL_CONTEXT, self._shape.context // 4)
-            )
+            return np.array(self._config.rope_factors)
         centre = 0.0 if tensor.name.endswith(".bias") else 1.0
         values = random.uniform(centre - 0.25, centre + 0.25, tensor.columns)
-        if tensor.name == OUTPUT_NORM and self._shape.tied:
+        if tensor.name == OUTPUT_NORM and self._config.tied:
             values[::2] *= -1  # or each token would predict itself
         return values

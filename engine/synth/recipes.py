@@ -9,14 +9,15 @@ from ntbench.common.progress import Progress, silent
 from ntbench.engine.gguf.fields import Fields
 from ntbench.engine.gguf.formats import FILE_TYPES, FORMATS
 from ntbench.engine.gguf.writer import Layout, general_metadata, lay_out
-from ntbench.engine.models.config import Shape
+from ntbench.engine.models import Model
+from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.models.loader import SYNTHETIC_KEY
-from ntbench.engine.models.model import Model
+from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.synth.content import Content
 from ntbench.engine.synth.output import write_content
 from ntbench.engine.synth.vocabulary import synthetic_vocabulary
 
-_8B = Shape(
+_8B = ModelConfig(
     "llama",
     layers=32,
     hidden=4096,
@@ -27,12 +28,11 @@ _8B = Shape(
     vocabulary=128256,
     context=131072,
     rope_base=500000.0,
-    has_rope_factors=True,
 )
+_1B = replace(_8B, layers=16, hidden=2048, feed_forward=8192, head_size=64, tied=True)
+_70B = replace(_8B, layers=80, hidden=8192, feed_forward=28672, heads=64)
 SHAPES = {
-    "1b": replace(_8B, layers=16, hidden=2048, feed_forward=8192, head_size=64, tied=True),
-    "8b": _8B,
-    "70b": replace(_8B, layers=80, hidden=8192, feed_forward=28672, heads=64),
+    size: config.with_llama3_rope(8, 8192) for size, config in {"1b": _1B, "8b": _8B, "70b": _70B}.items()
 }
 _FULL_LAYERS_KEY = "ntbench.full_layers"
 
@@ -46,8 +46,8 @@ def write_synthetic(
     progress: Progress = silent,
 ) -> None:
     """Write one of `SHAPES`, with all of its layers or with another number."""
-    layout, shape = _sized_layout(size, quantization, layers)
-    write_content(path, Content(layout, shape, seed), progress)
+    layout, config = _sized_layout(size, quantization, layers)
+    write_content(path, Content(layout, config, seed), progress)
 
 
 def synthetic_bytes(size: str, quantization: str, layers: int | None = None) -> int:
@@ -56,19 +56,19 @@ def synthetic_bytes(size: str, quantization: str, layers: int | None = None) -> 
 
 def full_layers(model: Model) -> int:
     """The layer count of the real model that a synthetic one imitates; for any other, its own."""
-    return Fields(model.paths[0], model.metadata).integer(_FULL_LAYERS_KEY, model.architecture.layers)
+    return Fields(model.paths[0], model.metadata).integer(_FULL_LAYERS_KEY, model.config.layers)
 
 
-def _sized_layout(size: str, quantization: str, layers: int | None) -> tuple[Layout, Shape]:
+def _sized_layout(size: str, quantization: str, layers: int | None) -> tuple[Layout, ModelConfig]:
     full = SHAPES[size]
-    shape = replace(full, layers=layers or full.layers)
-    name = f"Synthetic {size.upper()}" + (f" ({layers} of {full.layers} layers)" if shape != full else "")
-    return _layout(shape, quantization, name, {_FULL_LAYERS_KEY: full.layers}), shape
+    config = replace(full, layers=layers or full.layers)
+    name = f"Synthetic {size.upper()}" + (f" ({layers} of {full.layers} layers)" if config != full else "")
+    return _layout(config, quantization, name, {_FULL_LAYERS_KEY: full.layers}), config
 
 
 def synthesize(
     path: Path,
-    shape: Shape,
+    config: ModelConfig,
     quantization: str,
     *,
     name: str,
@@ -80,34 +80,34 @@ def synthesize(
 
     `metadata` adds or replaces keys, and removes those that it gives as None.
     """
-    layout = _layout(shape, quantization, name, metadata)
-    write_content(path, Content(layout, shape, seed), progress)
+    layout = _layout(config, quantization, name, metadata)
+    write_content(path, Content(layout, config, seed), progress)
 
 
-def _layout(shape: Shape, quantization: str, name: str, metadata: Mapping[str, Any] | None) -> Layout:
+def _layout(config: ModelConfig, quantization: str, name: str, metadata: Mapping[str, Any] | None) -> Layout:
     keys = {
-        **shape.metadata(),
+        **config.metadata(),
         **general_metadata(name, quantization if quantization in FILE_TYPES else f"{quantization}_S"),
         SYNTHETIC_KEY: True,
-        **synthetic_vocabulary(shape.vocabulary),
+        **synthetic_vocabulary(config.vocabulary),
         **(metadata or {}),
     }
     tensors = {
-        tensor: (FORMATS["F32" if rows == 1 else _matrix_type(tensor, shape, quantization)], rows, columns)
-        for tensor, (rows, columns) in shape.tensors().items()
+        tensor: (FORMATS["F32" if rows == 1 else _matrix_type(tensor, config, quantization)], rows, columns)
+        for tensor, (rows, columns) in tensor_shapes(config).items()
     }
     return lay_out({key: value for key, value in keys.items() if value is not None}, tensors)
 
 
-def _matrix_type(name: str, shape: Shape, quantization: str) -> str:
+def _matrix_type(name: str, config: ModelConfig, quantization: str) -> str:
     if quantization != "Q4_K_M":
         return quantization
-    if name == shape.head:
+    if name == config.head:
         return "Q6_K"
     if name.endswith(("attn_v.weight", "ffn_down.weight")):
-        layer, eighth = int(name.split(".")[1]), shape.layers // 8
-        if layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2:
+        layer, eighth = int(name.split(".")[1]), config.layers // 8
+        if layer < eighth or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2:
             return "Q6_K"
-        if "attn_v" in name and shape.hidden == SHAPES["70b"].hidden:
+        if "attn_v" in name and config.hidden == _70B.hidden:
             return "Q5_K"  # eight heads share each of a 70B's values, so more bits there are cheap
     return "Q4_K"

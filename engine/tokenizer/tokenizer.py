@@ -1,12 +1,12 @@
 """Text to tokens and back, with the vocabulary in the model's file and llama.cpp's rules."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ntbench.common.errors import InputError
 from ntbench.engine.gguf.fields import Fields, shown, unsupported
-from ntbench.engine.models.model import Model
+from ntbench.engine.models import Model
 from ntbench.engine.tokenizer.byte_level import ByteLevel
 from ntbench.engine.tokenizer.sentencepiece import SentencePiece
 from ntbench.engine.tokenizer.vocabulary import CHAT_TEMPLATE, PREFIX, TokenType, Vocabulary
@@ -53,6 +53,11 @@ class Tokenizer:
         """The text that `ids` add to what came before, so a leading space stays."""
         return b"".join(map(self.token_bytes, ids)).decode("utf-8", "replace")
 
+    def decode_stream(self, passes: Iterable[Iterable[int]]) -> Iterator[str]:
+        """The text of tokens as they come. The bytes of a character are held back until it is whole."""
+        chunks = (b"".join(map(self.token_bytes, ids)) for ids in passes)
+        return codecs.iterdecode(chunks, "utf-8", "replace")
+
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the output, which may be part of a character. Control tokens add nothing."""
         kind = self._vocabulary.types[token]
@@ -85,20 +90,6 @@ def _split(part: str | int, spelling: str, token: int) -> list[str | int]:
     if isinstance(part, int):
         return [part]
     return [piece for between in part.split(spelling) for piece in (token, between)][1:]
-
-
-class TextStream:
-    """Decodes tokens as they come, holding back the bytes of a character until it is whole."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def push(self, ids: Iterable[int]) -> str:
-        return self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, ids)))
-
-    def finish(self) -> str:
-        return self._decoder.decode(b"", final=True)
 
 
 def vocabulary_difference(first: Model, second: Model) -> str | None:

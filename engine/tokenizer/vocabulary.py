@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ntbench.engine.gguf.fields import Fields, check_limit, damaged
-from ntbench.engine.models.model import Model
+from ntbench.engine.models import Model
 
 
 class TokenType(IntEnum):
@@ -43,7 +43,7 @@ class Vocabulary:
     def __init__(self, model: Model) -> None:
         self.fields = Fields(model.paths[0], model.metadata, PREFIX)
         self.tokens = self.fields.texts("tokens")
-        rows = model.architecture.vocabulary
+        rows = model.config.vocabulary
         if len(self.tokens) != rows:
             raise damaged(self.fields.path, f"it has {len(self.tokens)} tokens, and embeddings for {rows}")
         self._check_size()

@@ -1,4 +1,4 @@
-"""Multiplies by a model's weights wherever they lie, so that the forward pass never learns their tier."""
+"""Runs each matmul on resident or streamed weights, so that the forward pass never learns their tier."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,61 +6,51 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from ntbench.engine.backends.base import Backend, WeightRows, Workload
-from ntbench.engine.backends.cpu import kernels
+from ntbench.engine.backends.base import Backend, WeightRows
 from ntbench.engine.backends.device import DeviceBackend
 from ntbench.engine.gguf.tensor import Tensor
-from ntbench.engine.models.model import Model, Sublayer
-from ntbench.engine.planning.placement import Piece, Plan
+from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.sources.files import ModelFiles
+from ntbench.engine.weights.cpu_offload import LARGEST_CPU_BATCH, CpuOffload
+from ntbench.engine.weights.piece import Piece, Tier
 from ntbench.engine.weights.pipeline import Pipeline
 from ntbench.engine.weights.timeline import Timeline
-
-# A larger batch is bound by arithmetic, which the GPU does faster even after an upload.
-_LARGEST_CPU_BATCH = 2
 
 
 @dataclass
 class _Route:
-    """The pieces of one product, by how they are reached. A streamed piece has no address yet."""
+    """The pieces of one matmul, by how they are reached. A streamed piece has no address yet."""
 
     resident: list[WeightRows] = field(default_factory=list)
-    streamed: list[tuple[str, WeightRows]] = field(default_factory=list)
+    streamed: list[tuple[Piece, WeightRows]] = field(default_factory=list)
     on_cpu: list[WeightRows] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Stores:
-    """Where a plan's pieces were put."""
+    """A plan's pieces, and where they were loaded."""
 
     files: ModelFiles
+    pieces: Sequence[Piece]
+    resident_tier: Tier
     addresses: Mapping[Piece, int]  # of all but the pieces on the drive
     pipeline: Pipeline | None
     timeline: Timeline
 
 
-class Weights:
+class DenseWeights:
+    """Every pass reads these weights in the same order, so the pipeline can stream them ahead."""
+
     def __init__(
-        self,
-        model: Model,
-        plan: Plan,
-        stores: Stores,
-        ops: Backend[Any, Any, Any, Any],
-        workload: Workload,
-        threads: int,
+        self, model: Model, stores: Stores, backend: Backend[Any, Any, Any, Any], offload: CpuOffload
     ) -> None:
-        self.model = model
-        self.sublayers = plan.sublayers
+        self._model = model
         self._stores = stores
-        self._ops = ops
-        self._exact = workload.exact
-        self._threads = threads
-        self._resident_tier = plan.resident_tier
-        self._all_resident = all(piece.tier == plan.resident_tier for piece in plan.pieces)
+        self._backend = backend
+        self._offload = offload
+        self._all_resident = all(piece.tier == stores.resident_tier for piece in stores.pieces)
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
-        for piece in plan.pieces:
+        for piece in stores.pieces:
             self._pieces[piece.tensor.name].append(piece)
         self._routes: dict[tuple[str, bool], _Route] = {}
         self._passes: dict[tuple[tuple[Sublayer, ...], bool], tuple[list[Piece], bool]] = {}
@@ -69,8 +59,7 @@ class Weights:
 
     @contextmanager
     def one_pass(self, sublayers: tuple[Sublayer, ...], tokens: int) -> Iterator[bool]:
-        """Line up the weights of `sublayers` and the head. Yields whether all of them are resident."""
-        self._cpu_helps = tokens <= _LARGEST_CPU_BATCH
+        self._cpu_helps = tokens <= LARGEST_CPU_BATCH
         schedule, resident = ([], True) if self._all_resident else self._schedule(sublayers)
         running, self._running = self._running, None  # a pass that breaks off leaves the pipeline out of step
         if schedule and schedule != running:
@@ -83,47 +72,43 @@ class Weights:
             self._stores.files.check_unchanged()
         self._running = schedule or running
 
-    def multiply(self, operand: Any, tensors: Sequence[Tensor], out: Any, *, add: bool) -> None:
-        """Multiply by tensors that lie side by side in the product `out`."""
+    def matmul(self, operand: Any, tensors: Sequence[Tensor], out: Any, *, add: bool) -> None:
         route = self._route(tensors)
         if not route.on_cpu:
-            self._multiply_here(operand, route, out, add)
+            self._matmul_on_backend(operand, route, out, add)
             return
-        assert isinstance(self._ops, DeviceBackend)
-        x = self._ops.download_operand(operand)
-        self._multiply_here(operand, route, out, add)
-        product = np.empty((len(x), sum(tensor.rows for tensor in tensors)), np.float32)
-        kernels.multiply(x, route.on_cpu, product, self._threads, self._exact)
-        for first, end in _column_ranges(route.on_cpu):
-            self._ops.upload_columns(np.ascontiguousarray(product[:, first:end]), out, first, add)
+        assert isinstance(self._backend, DeviceBackend)
+        x = self._backend.download_operand(operand)
+        self._matmul_on_backend(operand, route, out, add)  # queued, so that the GPU works while the CPU does
+        for first_output, values in self._offload.matmul(x, route.on_cpu):
+            self._backend.upload_columns(values, out, first_output, add)
 
-    def _multiply_here(self, operand: Any, route: _Route, out: Any, add: bool) -> None:
+    def _matmul_on_backend(self, operand: Any, route: _Route, out: Any, add: bool) -> None:
         if route.resident:
-            self._ops.multiply(operand, route.resident, out, add)
+            self._backend.matmul(operand, route.resident, out, add)
         pipeline, timeline = self._stores.pipeline, self._stores.timeline
-        for name, rows in route.streamed:
+        for piece, rows in route.streamed:
             assert pipeline
             timeline.pause_compute()
-            address = pipeline.acquire()
-            timeline.resume_compute(name)
-            self._ops.multiply(
-                operand,
-                [WeightRows(address, rows.format, rows.rows, rows.columns, rows.first_output)],
-                out,
-                add,
+            arrived = WeightRows(
+                pipeline.acquire(piece), rows.format, rows.rows, rows.columns, rows.first_output
             )
+            timeline.resume_compute(piece.tensor.name)
+            self._backend.matmul(operand, [arrived], out, add)
             pipeline.release()
 
     def _streams(self, piece: Piece) -> bool:
-        return piece.tier != self._resident_tier and not (piece.tier == "cpu" and self._cpu_helps)
+        return piece.tier != self._stores.resident_tier and not (piece.tier == "cpu" and self._cpu_helps)
 
     def _schedule(self, sublayers: tuple[Sublayer, ...]) -> tuple[list[Piece], bool]:
         key = (sublayers, self._cpu_helps)
         if key not in self._passes:
             pieces = [
-                piece for tensor in self.model.reading_order(sublayers) for piece in self._pieces[tensor.name]
+                piece
+                for tensor in self._model.reading_order(sublayers)
+                for piece in self._pieces[tensor.name]
             ]
-            resident = all(piece.tier == self._resident_tier for piece in pieces)
+            resident = all(piece.tier == self._stores.resident_tier for piece in pieces)
             self._passes[key] = (list(filter(self._streams, pieces)), resident)
         return self._passes[key]
 
@@ -137,18 +122,10 @@ class Weights:
                         0, tensor.format, piece.rows, tensor.columns, first_output + piece.first_row
                     )
                     if self._streams(piece):
-                        route.streamed.append((tensor.name, rows))
+                        route.streamed.append((piece, rows))
                     else:
                         in_place = route.on_cpu if piece.tier == "cpu" else route.resident
                         in_place.append(replace(rows, address=self._stores.addresses[piece]))
                 first_output += tensor.rows
             self._routes[key] = route
         return self._routes[key]
-
-
-def _column_ranges(weights: Sequence[WeightRows]) -> list[tuple[int, int]]:
-    ranges: list[tuple[int, int]] = []
-    for rows in weights:
-        first = ranges.pop()[0] if ranges and ranges[-1][1] == rows.first_output else rows.first_output
-        ranges.append((first, rows.first_output + rows.rows))
-    return ranges

@@ -7,10 +7,10 @@ from itertools import accumulate
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HostBuffer
-from ntbench.engine.planning.placement import Piece
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.sources.direct import DirectSource
 from ntbench.engine.sources.files import ModelFiles
+from ntbench.engine.weights.piece import Piece
 from ntbench.engine.weights.ring import Prefetcher
 
 Loaded = Callable[[int], None]

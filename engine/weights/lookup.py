@@ -30,7 +30,7 @@ class Lookup:
         )
         return _decode(content, tensor, len(tokens))
 
-    def vectors(self, tensors: Sequence[Tensor]) -> Floats:
+    def vector(self, tensors: Sequence[Tensor]) -> Floats:
         """The values of one-row tensors, end to end."""
         contents = (
             self._files.read([Extent(tensor.shard, tensor.offset, tensor.size_bytes)]) for tensor in tensors

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.backends.device import Device, Event
 from ntbench.engine.backends.memory import HostBuffer
-from ntbench.engine.planning.placement import Piece
 from ntbench.engine.sources.base import Read, Source
+from ntbench.engine.weights.piece import Piece
 from ntbench.engine.weights.ring import Prefetcher, ThreadedPrefetcher
 from ntbench.engine.weights.timeline import Timeline
 
@@ -25,7 +25,7 @@ class _Reading(NamedTuple):
     started_s: float
 
 
-class Drive:
+class DriveReader:
     """A source with the host ring that it reads into."""
 
     def __init__(self, source: Source, ring: HostBuffer, timeline: Timeline) -> None:
@@ -59,8 +59,8 @@ class Pipeline(ABC):
     def restart(self, schedule: Sequence[Piece]) -> None: ...
 
     @abstractmethod
-    def acquire(self) -> int:
-        """The address of the next piece. Work that is issued from now on sees its bytes."""
+    def acquire(self, piece: Piece) -> int:
+        """The address of `piece`, which must be next. Work that is issued from now on sees its bytes."""
 
     @abstractmethod
     def release(self) -> None:
@@ -71,10 +71,16 @@ class Pipeline(ABC):
         """Start nothing more. Reads that are under way are left for the source's `close`."""
 
 
+def _check_order(asked: Piece, arrived: Piece) -> None:
+    """A layer that strays from its declared order would otherwise compute with another tensor's bytes."""
+    if asked is not arrived and asked != arrived:
+        raise RuntimeError(f"the pass asked for {asked}, but the schedule has {arrived} next")
+
+
 class HostPipeline(Pipeline):
     """The CPU multiplies straight from the host ring."""
 
-    def __init__(self, drive: Drive) -> None:
+    def __init__(self, drive: DriveReader) -> None:
         self._drive = drive
         self._reads = Prefetcher((), drive.ring.size_bytes, drive.start)
         self._taken: list[_Reading] = []
@@ -83,8 +89,9 @@ class HostPipeline(Pipeline):
         self._drive.abandon(self._taken + self._reads.stop())
         self._reads = Prefetcher(cycle(schedule), self._drive.ring.size_bytes, self._drive.start)
 
-    def acquire(self) -> int:
+    def acquire(self, piece: Piece) -> int:
         self._taken = [self._reads.take()]
+        _check_order(piece, self._taken[0].piece)
         return self._drive.finish(self._taken[0])
 
     def release(self) -> None:
@@ -102,7 +109,7 @@ class DevicePipeline(Pipeline):
         device: Device,
         ring: range,
         host_addresses: Mapping[Piece, int],
-        drive: Drive | None,
+        drive: DriveReader | None,
         timeline: Timeline,
     ) -> None:
         self._device = device
@@ -111,7 +118,7 @@ class DevicePipeline(Pipeline):
         self._drive = drive
         self._timeline = timeline
         self._reads: ThreadedPrefetcher[_Reading] | None = None
-        self._uploads: ThreadedPrefetcher[tuple[int, Event]] | None = None
+        self._uploads: ThreadedPrefetcher[tuple[Piece, int, Event]] | None = None
 
     def restart(self, schedule: Sequence[Piece]) -> None:
         device, unwanted = self._device, self._stop()
@@ -127,9 +134,10 @@ class DevicePipeline(Pipeline):
             cycle(schedule), len(self._ring), self._upload, lambda event: device.wait_event("upload", event)
         )
 
-    def acquire(self) -> int:
+    def acquire(self, piece: Piece) -> int:
         assert self._uploads
-        address, uploaded = self._uploads.take()
+        arrived, address, uploaded = self._uploads.take()
+        _check_order(piece, arrived)
         self._device.wait_event("compute", uploaded)
         return address
 
@@ -148,14 +156,14 @@ class DevicePipeline(Pipeline):
         self._uploads = self._reads = None
         return unwanted
 
-    def _upload(self, piece: Piece, offset: int) -> tuple[int, Event]:
+    def _upload(self, piece: Piece, offset: int) -> tuple[Piece, int, Event]:
         address = self._ring[offset]
         if piece.tier != "drive":
-            return address, self._copy(piece, self._host_addresses[piece], address)
+            return piece, address, self._copy(piece, self._host_addresses[piece], address)
         assert self._drive and self._reads
         uploaded = self._copy(piece, self._drive.finish(self._reads.take()), address)
         self._reads.release(uploaded)
-        return address, uploaded
+        return piece, address, uploaded
 
     def _copy(self, piece: Piece, host_address: int, device_address: int) -> Event:
         began = self._timeline.stamp("upload") if self._timeline.recording else None

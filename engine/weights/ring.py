@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 from ntbench.engine.backends.device import Event
-from ntbench.engine.planning.placement import Piece
 from ntbench.engine.sources.base import room_for
+from ntbench.engine.weights.piece import Piece
 
 Ticket = TypeVar("Ticket")
 

@@ -1,4 +1,4 @@
-"""Records when the drive, the link and the processor were busy."""
+"""Records when the drive, PCIe and the processor were busy."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ Stamp = Callable[[], float]
 
 @dataclass(frozen=True)
 class Span:
-    lane: Activity
+    activity: Activity
     name: str
     start_s: float  # from the start of the recording
     end_s: float
@@ -41,22 +41,22 @@ class Timeline:
         finally:
             self.recording = False
         ended_s = time.perf_counter()
-        # A lane serves one piece after another, so time spent in its queue is not shown as work.
+        # Pieces are served one after another, so time spent in a queue is not shown as work.
         free_from_s: dict[Activity, float] = {}
-        for lane, name, start, end in list(self._entries):
-            start_s, end_s = max(start(), free_from_s.get(lane, began_s)), min(end(), ended_s)
+        for activity, name, start, end in list(self._entries):
+            start_s, end_s = max(start(), free_from_s.get(activity, began_s)), min(end(), ended_s)
             if start_s < end_s:
-                spans.append(Span(lane, name, start_s - began_s, end_s - began_s))
-                free_from_s[lane] = end_s
+                spans.append(Span(activity, name, start_s - began_s, end_s - began_s))
+                free_from_s[activity] = end_s
 
-    def stamp(self, lane: StreamName) -> Stamp:
+    def stamp(self, stream: StreamName) -> Stamp:
         if self._device:
-            return self._device.record_event(lane, timed=True).passed_s
+            return self._device.record_event(stream, timed=True).passed_s
         now_s = time.perf_counter()
         return lambda: now_s
 
-    def add(self, lane: Activity, name: str, start: Stamp, end: Stamp) -> None:
-        self._entries.append((lane, name, start, end))
+    def add(self, activity: Activity, name: str, start: Stamp, end: Stamp) -> None:
+        self._entries.append((activity, name, start, end))
 
     def resume_compute(self, name: str) -> None:
         if self.recording:

@@ -16,7 +16,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import format_size
 from ntbench.common.version import __version__
-from ntbench.engine.planning.budgets import resolve
+from ntbench.engine.planning import resolve
 from ntbench.engine.settings import Settings
 from ntbench.profiles.schema import Profile
 from ntbench.reports import result as records

@@ -18,7 +18,7 @@ from ntbench.bench.workers import jobs
 from ntbench.bench.workers.pool import OutOfTimeError, Workers
 from ntbench.common.errors import MismatchError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress, silent
-from ntbench.engine.planning.machine import find_gpu
+from ntbench.engine.planning import find_gpu
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Result
 from ntbench.reports.storage import RESULT_NAME, load_result, save_result

@@ -20,7 +20,7 @@ from ntbench.bench.workers.forkserver import die_with
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import format_size
-from ntbench.engine.assembly import plan_for
+from ntbench.engine.planning import make_plans, resolve
 from ntbench.engine.settings import Settings
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Measure, Peer
@@ -82,9 +82,8 @@ def _gpu_layers(work: Work) -> tuple[int, str]:
     cached = "No RAM budget applied: llama.cpp maps the file, and the page cache keeps what fits."
     if settings.backend != "cuda":
         return 0, f"The same threads. {cached}"
-    plan = plan_for(
-        work.model, Settings("cuda", settings.threads, settings.vram_bytes, context=settings.context)
-    )
+    usable = resolve(Settings("cuda", settings.threads, settings.vram_bytes, context=settings.context))
+    plan = make_plans(work.model, usable).model
     total, room = len(work.model.layers), plan.tier_bytes("vram")
     layers = total + 1  # llama.cpp counts the output head as a layer
     if room < plan.pass_bytes:

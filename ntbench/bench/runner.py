@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ntbench.bench import scoring
@@ -19,9 +19,8 @@ from ntbench.bench.workers.pool import OutOfTimeError, Workers
 from ntbench.bench.workers.repeat import ModelFile, Repeat
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.progress import Progress
-from ntbench.engine.layer_skip.skip import Skip
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.settings import STAGED_SOURCES
+from ntbench.engine.models import Sublayer
+from ntbench.engine.settings import STAGED_SOURCES, Skip
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Cell, QualityRecord
 from ntbench.reports.storage import MAX_VALUES
@@ -150,9 +149,8 @@ class Runner:
         work, first = slot.work, not repeats_done(slot.cell)
         return Repeat(
             model=ModelFile.of(work.model),
-            settings=work.skipping(self._skipped_by(work)),
+            settings=replace(work.skipping(self._skipped_by(work)), draft=work.task.point.draft),
             bandwidths=route.bandwidths,
-            draft=work.task.point.draft,
             prompt_ids=work.prompt_ids,
             tokens=self._profile.tokens,
             seconds=estimate.decode_limit_s(work, self._profile),

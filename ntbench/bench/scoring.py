@@ -14,8 +14,8 @@ from ntbench.bench.workers.pool import Workers
 from ntbench.bench.workers.repeat import ModelFile
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress
-from ntbench.engine.evaluation import quality
-from ntbench.engine.models.model import Model, Sublayer
+from ntbench.engine.evaluation import Quality
+from ntbench.engine.models import Model, Sublayer
 from ntbench.reports.result import QualityRecord
 
 NOT_MEANINGFUL = QualityRecord(note="not meaningful")
@@ -27,8 +27,8 @@ def _lineages(models: Sequence[Model]) -> dict[str, Hashable]:
     files = {model.fingerprint: model for model in models}
     quants: dict[Hashable, list[str]] = defaultdict(list)
     for model in files.values():
-        quants[model.architecture, model.synthetic].append(model.quantization)
-    shapes = {fingerprint: (model.architecture, model.synthetic) for fingerprint, model in files.items()}
+        quants[model.config, model.synthetic].append(model.quantization)
+    shapes = {fingerprint: (model.config, model.synthetic) for fingerprint, model in files.items()}
     return {
         fingerprint: shape if len(set(quants[shape])) == len(quants[shape]) else fingerprint
         for fingerprint, shape in shapes.items()
@@ -93,7 +93,7 @@ class Scorer:
         return _record(found, f"{full.model.name} {full.model.quantization}" if full and other else None)
 
 
-def _record(found: quality.Quality, reference: str | None) -> QualityRecord:
+def _record(found: Quality, reference: str | None) -> QualityRecord:
     return QualityRecord(
         perplexity=min(found.perplexity, 1e18),
         perplexity_se=min(found.perplexity_error, 1e18),

@@ -14,8 +14,8 @@ from ntbench.bench.workers.pool import Workers
 from ntbench.bench.workers.repeat import ModelFile
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import GIB
-from ntbench.engine.models.model import Model
-from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.models import Model
+from ntbench.engine.planning import Bandwidths
 from ntbench.engine.settings import STAGED_SOURCES, Settings, SourceName
 from ntbench.hostprep.doctor.description import describe_storage, describe_system
 from ntbench.reports.result import (

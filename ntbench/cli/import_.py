@@ -27,8 +27,8 @@ def command(
     """Convert a Hugging Face model to GGUF."""
     from ntbench.cli.terminal import note, progress_bars
     from ntbench.common.sizes import format_size
-    from ntbench.engine.convert.importer import import_model
-    from ntbench.engine.models.loader import open_model
+    from ntbench.engine.convert import import_model
+    from ntbench.engine.models import open_model
 
     with progress_bars() as progress:
         import_model(source, output, quant.name, progress)

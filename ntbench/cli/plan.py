@@ -1,3 +1,6 @@
+"""`ntbench plan`: the placement and the expected speed, without loading the model."""
+
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -6,8 +9,8 @@ from ntbench.cli import options
 from ntbench.common.sizes import format_rate, format_size
 
 if TYPE_CHECKING:
-    from ntbench.engine.models.model import Model
-    from ntbench.engine.planning.forecast import Forecast
+    from ntbench.engine.models import Model
+    from ntbench.engine.planning import Forecast
 
 _TIER_NAMES = {"vram": "VRAM", "ram": "RAM", "cpu": "RAM, on the CPU", "drive": "Drive"}
 _STAGE_NAMES = {"drive": "the drive", "link": "the PCIe link", "vram": "VRAM", "ram": "RAM"}
@@ -21,20 +24,22 @@ def command(
     ram: options.Ram = None,
     offload: options.Offload = None,
     context: options.Context = None,
-    measure: Annotated[bool, typer.Option("--measure", help="Measure every rate in full first.")] = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Measure every bandwidth in full first.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show where a model's weights would lie, and how fast it should run."""
+    """Show where a model's weights would be kept, and how fast it should run."""
     from ntbench.cli import terminal
-    from ntbench.engine.models.loader import open_model
-    from ntbench.engine.planning.forecast import forecast
+    from ntbench.engine.models import open_model
+    from ntbench.engine.planning import make_forecast
 
     settings = options.settings(
         backend=backend, threads=threads, vram=vram, ram=ram, offload=offload, context=context
     )
     opened = open_model(model)
     with terminal.progress_bars() as progress:
-        document = _document(opened, forecast(opened, settings, measure=measure, progress=progress))
+        document = _document(opened, make_forecast(opened, settings, measure=measure, progress=progress))
     if as_json:
         terminal.print_json(document)
     else:
@@ -42,17 +47,13 @@ def command(
 
 
 def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
-    from dataclasses import asdict
-
-    from ntbench.engine.planning.budgets import workload_for
-
     plan, settings = forecast.plans.model, forecast.settings
     return {
         "model": model.name,
         "quantization": model.quantization,
         "synthetic": model.synthetic,
         "backend": settings.backend,
-        "context": workload_for(model, settings).context,
+        "context": min(settings.context, model.config.context),
         "budget_bytes": {"vram": settings.vram_bytes, "ram": settings.ram_bytes},
         "tier_bytes": {tier: plan.tier_bytes(tier) for tier in ("vram", "ram", "cpu", "drive")},
         "ring_bytes": {"vram": plan.vram_ring_bytes, "ram": plan.host_ring_bytes},
@@ -82,7 +83,7 @@ def _print(plan: dict[str, Any]) -> None:
             tiers.add_row(
                 _TIER_NAMES[tier], format_size(size_bytes), f"{size_bytes / pass_bytes:.0%}", *sizes
             )
-    headers = (Column(name, justify="right") for name in ("Rate", "Time a token"))
+    headers = (Column(name, justify="right") for name in ("Bandwidth", "Time a token"))
     stages = Table("Stage", *headers, box=None, pad_edge=False)
     for stage, elapsed_s in plan["stage_s"].items():
         rate = format_rate(plan["rates"][f"{stage}_bytes_per_s"])

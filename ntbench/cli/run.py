@@ -1,19 +1,20 @@
 """`ntbench run`: continue one prompt."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ntbench.cli import generating, options
+from ntbench.cli import options
+from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
 
 if TYPE_CHECKING:
-    from ntbench.engine.models.model import Model
+    from ntbench.engine.models import Model
 
 
+@options.with_groups
 def command(
     model_path: options.Model,
     prompt: Annotated[
@@ -28,82 +29,56 @@ def command(
     ignore_stop: Annotated[
         bool, typer.Option("--ignore-stop", help="Go on past the model's stop token.")
     ] = False,
-    temperature: generating.Temperature = 0.0,
-    top_k: generating.TopK = 0,
-    top_p: generating.TopP = 1.0,
-    min_p: generating.MinP = 0.0,
-    repeat_penalty: generating.RepeatPenalty = 1.0,
-    seed: generating.Seed = None,
-    backend: options.Backend = None,
-    threads: options.Threads = None,
-    vram: options.Vram = None,
-    ram: options.Ram = None,
-    source: options.Source = None,
-    offload: options.Offload = None,
-    context: options.Context = None,
-    skip: generating.Fraction = None,
-    skip_threshold: generating.Threshold = None,
-    skip_method: generating.Method = None,
-    calibration: generating.Calibration = None,
-    draft: generating.Draft = None,
-    tree_size: generating.TreeSize = None,
+    sampling_options: options.SamplingOptions = options.SamplingOptions(),
+    engine_options: options.EngineOptions = options.EngineOptions(),
     as_json: options.Json = False,
 ) -> None:
     """Continue a prompt, taken as it is, with no chat template."""
-    from ntbench.cli import terminal
-    from ntbench.engine.decoding.generate import generate
-    from ntbench.engine.decoding.sampler import Sampling
-    from ntbench.engine.decoding.speculative.speculation import spare_context
-    from ntbench.engine.models.loader import open_model
-    from ntbench.engine.tokenizer.tokenizer import Tokenizer
+    from ntbench.cli import loading, terminal
+    from ntbench.engine.models import open_model
+    from ntbench.engine.tokenizer import Tokenizer
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, generating.seed_or_random(seed))
-    request = generating.skip_request(skip, skip_threshold, skip_method, calibration)
-    settings = options.settings(
-        backend=backend, threads=threads, vram=vram, ram=ram, source=source, offload=offload
-    )
+    sampling, settings = sampling_options.checked(), options.settings(**vars(engine_options))
     text = _read_prompt(prompt, prompt_file)
     model = open_model(model_path)
     tokenizer = Tokenizer(model)
     prompt_ids = tokenizer.encode(text)
-    count = _tokens_that_fit(model, context, prompt_file, len(prompt_ids), tokens)
-    needed = len(prompt_ids) + count + spare_context(draft)
-    stop_ids = () if ignore_stop else tokenizer.stop_ids
+    count = _tokens_that_fit(model, engine_options.context, prompt_file, len(prompt_ids), tokens)
+    if engine_options.context is None:
+        settings = settings.sized_for(len(prompt_ids) + count)
 
-    tally = generating.Tally()
-    with generating.start(
-        model, replace(settings, context=context or needed), request, draft, tree_size
-    ) as started:
-        engine, speculation = started.engine, started.speculation
-        passes = tally.count(generate(engine.transformer, prompt_ids, count, sampling, stop_ids, speculation))
+    tally = Tally()
+    with loading.load(model, settings, tokenizer) as llm:
+        passes = tally.count(llm.passes(prompt_ids, count, sampling, ignore_stop))
         if not as_json:
-            generating.print_text(tokenizer, passes)
-            terminal.note(tally.summary(speculation))
+            print_text(tokenizer.decode_stream(passes))
+            terminal.note(tally.summary(llm.mean_tree_size))
             return
         token_ids = [token for new in passes for token in new]
-    terminal.print_json(
-        {
+        document = {
             "prompt_ids": prompt_ids,
             "token_ids": token_ids,
             "text": tokenizer.decode(token_ids),
-            "stop_reason": "stop_token" if token_ids[-1] in stop_ids else "length",
+            "stop_reason": llm.stop_reason(token_ids, ignore_stop),
             "prompt_s": tally.pass_s[0],
             "decode_tokens_per_s": tally.decode_tokens_per_s,
             "tokens_per_pass": tally.tokens_per_pass,
-            "tree_size": speculation.mean_tree_size if speculation else None,
-            "backend": engine.settings.backend,
+            "tree_size": llm.mean_tree_size,
+            "backend": llm.engine.settings.backend,
             "seed": sampling.seed if sampling.temperature else None,
-            "skipped": [sublayer._asdict() for sublayer in sorted(engine.settings.skipped)],
-            "quality": started.quality and started.quality.figures(),
+            "skipped": [sublayer._asdict() for sublayer in sorted(llm.engine.settings.skipped)],
+            "quality": llm.quality and llm.quality.figures(),
         }
-    )
+    terminal.print_json(document)
 
 
 def _read_prompt(prompt: str | None, path: Path | None) -> str:
+    from ntbench.arguments import TEXT_LIMIT_BYTES
+
     if (prompt is None) == (path is None):
         cause = "There is no prompt." if path is None else "There are two prompts."
         raise InputError(cause, "Give either -p TEXT or --prompt-file FILE.")
-    text = read_text(path, "prompt file", generating.TEXT_LIMIT_BYTES) if path else prompt
+    text = read_text(path, "prompt file", TEXT_LIMIT_BYTES) if path else prompt
     if not text:
         raise InputError(f"The {_prompt_name(path)} is empty.", "Give the model some text to continue.")
     return text
@@ -118,7 +93,7 @@ def _tokens_that_fit(
 ) -> int:
     from ntbench.cli import terminal
 
-    own = model.architecture.context
+    own = model.config.context
     limit = min(context or own, own)
     if prompt_tokens >= limit:
         raise InputError(

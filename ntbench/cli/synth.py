@@ -34,7 +34,7 @@ def command(
     """Write a model with a real shape and random weights, to test hardware."""
     from ntbench.cli.terminal import note, progress_bars
     from ntbench.common.sizes import format_rate, format_size
-    from ntbench.engine.synth.recipes import write_synthetic
+    from ntbench.engine.synth import write_synthetic
 
     started = time.perf_counter()
     with progress_bars() as progress:

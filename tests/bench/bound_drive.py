@@ -1,7 +1,7 @@
 """Loaded by the tests' workers: an "nvme" drive appears, which is the model's own file."""
 
-from ntbench.bench.workers import jobs
 from ntbench.engine import assembly
+from ntbench.engine.planning import probes
 from ntbench.engine.sources import inventory
 
 _open_source = assembly.open_source
@@ -11,6 +11,6 @@ _DRIVE = inventory.DriveDescription("Test drive", "ffff:ff:00.0", True)
 inventory.describe_drives = lambda model, name, progress: (
     (_DRIVE,) if name == "nvme" else _describe_drives(model, name, progress)
 )
-assembly.open_source = jobs.open_source = lambda name, *rest: _open_source(
+assembly.open_source = probes.open_source = lambda name, *rest: _open_source(
     "direct" if name == "nvme" else name, *rest
 )

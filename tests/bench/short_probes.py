@@ -1,8 +1,7 @@
 """Loaded by the tests' workers: the drive's ceiling is measured briefly, and the RAM's is given."""
 
-from ntbench.bench.workers import jobs
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.planning import probes
 
 kernels.measure_memory_bandwidth = lambda threads: 20e9
-jobs._TRIAL_S = probes._DRIVE_PROBE_S = 0.02
+probes._DRIVE_PROBE_S = 0.02

@@ -13,7 +13,7 @@ from ntbench.bench.scoring import to_score
 from ntbench.common.errors import InputError, UnavailableError
 from ntbench.common.progress import silent
 from ntbench.common.sizes import GIB, MIB
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
 from ntbench.profiles.loader import load_profile, parse_profile

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning.machine import find_gpu
 from ntbench.engine.synth.recipes import write_synthetic
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ntbench.common.sizes import MIB
-from ntbench.engine.backends.base import ROW_STEP, AttentionState, WeightRows, Workload
+from ntbench.engine.backends.base import ROW_STEP, WeightRows, Workload
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.memory import HostBuffer
@@ -15,7 +15,7 @@ from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
 from tests.engine.backends import blocks
-from tests.engine.backends.rig import architecture, causal
+from tests.engine.backends.rig import attention_config, causal, qkv_width
 
 COLUMNS = 4096
 # The formats of the 70B files that are multiplied in RAM beside a GPU.
@@ -42,7 +42,7 @@ def fill(memory, name):
 
 def product(weights, tokens, threads):
     x = np.random.default_rng(0).standard_normal((tokens, COLUMNS), np.float32)
-    return partial(kernels.multiply, x, [weights], np.zeros((tokens, weights.rows), np.float32), threads)
+    return partial(kernels.matmul, x, [weights], np.zeros((tokens, weights.rows), np.float32), threads)
 
 
 def best_s(benchmark, work, rounds):
@@ -78,18 +78,19 @@ def test_batch(benchmark, target, memory, threads, name, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 128])
 def test_attention_of_an_8b_layer_at_4096_rows(benchmark, target, threads, tokens):
-    shape = architecture(head_size=128, heads=32, kv_heads=8)
-    workload = Workload(shape, context=4096, batch=128)
-    ops = CpuBackend(workload, threads)
-    state = AttentionState(ops.new_cache(), None, None)
-    values = np.random.default_rng(0).standard_normal((128, workload.width("qkv")), np.float32)
+    config = attention_config(head_size=128, heads=32, kv_heads=8)
+    ops = CpuBackend(Workload(64, config.query_width, qkv_width(config), (), (config,), 4096, 128), threads)
+    cache = ops.new_cache(config)
+    values = np.random.default_rng(0).standard_normal((128, qkv_width(config)), np.float32)
 
     def attend(start, count):
-        qkv = ops.product("qkv", ops.begin(np.zeros((count, shape.hidden), np.float32), causal(start, count)))
+        qkv = ops.new_output(
+            ops.begin(np.zeros((count, 64), np.float32), causal(start, count)), qkv_width(config)
+        )
         qkv.values()[:] = values[:count]
-        ops.attention(qkv, state)
+        ops.attention(qkv, cache)
 
     for start in range(0, 4096, 128):
         attend(start, 128)
     elapsed_s = best_s(benchmark, partial(attend, 4096 - tokens, tokens), 10)
-    target("billions of multiply-adds/s", 2 * tokens * 4096 * shape.query_width / elapsed_s / 1e9)
+    target("billions of multiply-adds/s", 2 * tokens * 4096 * config.query_width / elapsed_s / 1e9)

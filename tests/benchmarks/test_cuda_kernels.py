@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from ntbench.engine.backends.base import AttentionState
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.planning.machine import open_gpu
 from tests.engine.backends import blocks
-from tests.engine.backends.rig import Rig, causal
+from tests.engine.backends.rig import Rig, attention_config, causal, qkv_width
 from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu
@@ -47,11 +46,9 @@ def repeat_s(benchmark, rig, batch, operation):
 
 
 def product_s(benchmark, card, name, tokens):
-    rig = Rig(card, hidden=COLUMNS, vocabulary=ROWS, batch=tokens, context=tokens)
+    rig = Rig(card, hidden=COLUMNS, outputs=ROWS, batch=tokens, context=tokens)
     weights = rig.weights(name, np.tile(blocks.random_blocks(name, 64, COLUMNS), (ROWS // 64, 1)))
-    return repeat_s(
-        benchmark, rig, causal(0, tokens), lambda x, _: rig.project("logits", rig.normed(x), weights)
-    )
+    return repeat_s(benchmark, rig, causal(0, tokens), lambda x, _: rig.project(rig.normed(x), weights))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -71,19 +68,20 @@ def test_several_tokens(benchmark, device, card, target, name, tokens):
 
 @pytest.mark.parametrize(("tokens", "context"), [(1, 64), (1, 4096), (1, 32768), (512, 4096)])
 def test_attention(benchmark, device, card, target, tokens, context):
-    rig = Rig(card, heads=32, kv_heads=8, head_size=128, batch=512, context=context + 512)
-    states = [AttentionState(rig.ops.new_cache(), None, None) for _ in range(REPEATS)]
-    projection = rig.dense(rig.normal(rig.workload.width("qkv"), rig.shape.hidden) / 8)
+    config = attention_config(head_size=128, heads=32, kv_heads=8)
+    rig = Rig(card, attentions=(config,), batch=512, context=context + 512)
+    caches = [rig.ops.new_cache(config) for _ in range(REPEATS)]
+    projection = rig.dense(rig.normal(qkv_width(config), rig.width) / 8)
     for start in range(0, context, 512):
-        qkv = rig.project("qkv", rig.normed(rig.begin(rig.hidden(512), causal(start, 512))), projection)
-        for state in states:
-            rig.ops.attention(qkv, state)
+        qkv = rig.project(rig.normed(rig.begin(rig.hidden(512), causal(start, 512))), projection)
+        for cache in caches:
+            rig.ops.attention(qkv, cache)
     qkv = qkv._replace(rows=tokens)
     elapsed_s = repeat_s(
-        benchmark, rig, causal(context - tokens, tokens), lambda _, i: rig.ops.attention(qkv, states[i])
+        benchmark, rig, causal(context - tokens, tokens), lambda _, i: rig.ops.attention(qkv, caches[i])
     )
     target("microseconds, with RoPE", elapsed_s * 1e6)
     target(
         "share of the VRAM bandwidth",
-        4 * context * rig.shape.kv_width / elapsed_s / device.measure_memory_bandwidth(),
+        4 * context * config.kv_width / elapsed_s / device.measure_memory_bandwidth(),
     )

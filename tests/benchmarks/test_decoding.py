@@ -13,11 +13,11 @@ from ntbench.engine.assembly import open_engine
 from ntbench.engine.convert.importer import import_model
 from ntbench.engine.decoding.chat import chat_prompt
 from ntbench.engine.decoding.generate import generate
-from ntbench.engine.decoding.speculative.speculation import prepare_speculation
+from ntbench.engine.decoding.speculative.prepare import prepare_speculation
 from ntbench.engine.evaluation.quality import WINDOW, measure_quality, record_reference
-from ntbench.engine.layer_skip.skip import Skip, choose_skipped, skipped_share
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.settings import Settings
+from ntbench.engine.layer_skip.skip import choose_skipped
+from ntbench.engine.models import open_model
+from ntbench.engine.settings import Settings, Skip
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import flat
 
@@ -47,10 +47,10 @@ def prompts(model):
 
 def timed_reply(engine, prompt_ids, count, speculation=None):
     """The tokens of each pass, and the seconds from the prompt to the last token."""
+    for sequence in filter(None, (engine.sequence, engine.draft)):
+        sequence.truncate(0)  # so that the whole prompt is timed
     stop_ids, started = Tokenizer(engine.model).stop_ids, time.perf_counter()
-    passes = list(
-        generate(engine.transformer, prompt_ids, count, stop_tokens=stop_ids, speculation=speculation)
-    )
+    passes = list(generate(engine.sequence, prompt_ids, count, stop_tokens=stop_ids, speculation=speculation))
     return passes, time.perf_counter() - started
 
 
@@ -63,7 +63,7 @@ def test_a_skip_speeds_up_a_streamed_model_by_the_bytes_saved(benchmark, target,
         for fraction, skipped in skips.items():
             with open_engine(model, replace(STREAMED, skipped=skipped)) as engine:
                 moved[fraction] = engine.plan.tier_bytes("drive")
-                clock = [time.perf_counter() for _ in generate(engine.transformer, [1], 8)]
+                clock = [time.perf_counter() for _ in generate(engine.sequence, [1], 8)]
                 times[fraction] += np.diff(clock[1:]).tolist()
 
     benchmark.pedantic(one_round, rounds=5)
@@ -86,23 +86,25 @@ def test_the_damage_search_beats_the_cosine_on_held_out_text(benchmark, target, 
     for method, skipped in skips.items():
         with open_engine(model, replace(settings, skipped=skipped)) as engine:
             kl[method] = measure_quality(engine, tmp_path / "reference").kl
-        target(f"{method}: bytes saved", skipped_share(model, skipped))
+        target(
+            f"{method}: bytes saved", model.sublayer_bytes(*skipped) / model.sublayer_bytes(*model.sublayers)
+        )
         target(f"{method}: KL", kl[method])
     target("damage over cosine", kl["damage"] / kl["cosine"], at_most=0.85)
 
 
 def departures(engine, prompt_ids, tokens):
     """How far below the favourite each token lies that plain greedy decoding would not have chosen."""
-    engine.transformer.keep(0)
+    engine.sequence.truncate(0)
     fed = [prompt_ids, *([token] for token in tokens[:-1])]
-    rows = zip(map(engine.transformer.feed, fed), tokens, strict=True)
+    rows = zip(map(engine.sequence.extend, fed), tokens, strict=True)
     return [float(row.max() - row[token]) for row, token in rows if row.argmax() != token]
 
 
 def test_a_tree_of_64_yields_five_tokens_a_pass_and_changes_none(benchmark, target, smollm2):
     model, draft = smollm2("1.7B"), smollm2("135M")
-    with open_engine(model, RESIDENT, draft) as engine:
-        speculation, asked = prepare_speculation(engine, draft.paths[0], 64), prompts(model)
+    with open_engine(model, replace(RESIDENT, draft=draft.paths[0], tree_size=64), draft) as engine:
+        speculation, asked = prepare_speculation(engine), prompts(model)
         replies = benchmark.pedantic(
             lambda: [timed_reply(engine, ids, REPLY_TOKENS, speculation)[0] for ids in asked]
         )
@@ -120,9 +122,9 @@ def test_a_tree_of_64_yields_five_tokens_a_pass_and_changes_none(benchmark, targ
 
 def test_speculation_doubles_the_speed_of_a_streamed_model(benchmark, target, smollm2):
     model, draft = smollm2("1.7B"), smollm2("135M")
-    with open_engine(model, STREAMED, draft) as engine:
+    with open_engine(model, replace(STREAMED, draft=draft.paths[0]), draft) as engine:
         started = time.perf_counter()
-        speculation = prepare_speculation(engine, draft.paths[0])
+        speculation = prepare_speculation(engine)
         set_up_s = time.perf_counter() - started
 
         def alternate():

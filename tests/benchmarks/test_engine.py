@@ -12,12 +12,12 @@ from ntbench.common.sizes import GIB
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.backends.memory import HostBuffer
-from ntbench.engine.planning.forecast import forecast
+from ntbench.engine.planning.forecast import make_forecast
 from ntbench.engine.planning.machine import open_gpu
 from ntbench.engine.planning.probes import measure_bandwidths, pcie_bandwidth
 from ntbench.engine.planning.roofline import predict_pass_s
 from ntbench.engine.settings import Settings
-from ntbench.engine.weights.dense import Weights
+from ntbench.engine.weights.dense import DenseWeights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -28,11 +28,11 @@ ceilings = cache(lambda model: measure_bandwidths(model, CARD))
 class Decoder:
     """One greedy step a call, with the embedding lookup, the download and the choice of the token."""
 
-    def __init__(self, transformer):
-        self._transformer, self._token = transformer, 1000
+    def __init__(self, sequence):
+        self._sequence, self._token = sequence, 1000
 
     def __call__(self):
-        self._token = int(self._transformer.feed([self._token]).argmax())
+        self._token = int(self._sequence.extend([self._token]).argmax())
 
 
 def median_s(work, rounds, warm_up=2):
@@ -45,7 +45,7 @@ def median_s(work, rounds, warm_up=2):
 
 
 def token_s(benchmark, engine, rounds):
-    benchmark.pedantic(Decoder(engine.transformer), rounds=rounds, warmup_rounds=3)
+    benchmark.pedantic(Decoder(engine.sequence), rounds=rounds, warmup_rounds=3)
     return benchmark.stats.stats.median
 
 
@@ -63,7 +63,7 @@ def judge(target, engine, elapsed_s, at_least=0):
 
 
 def judge_quick_plan(target, model, settings, elapsed_s):
-    predicted_s = forecast(model, settings, measure=False).predicted_pass_s
+    predicted_s = make_forecast(model, settings, measure=False).predicted_pass_s
     target("plan over measured", elapsed_s / predicted_s, at_least=0.85, at_most=1.15)
 
 
@@ -82,38 +82,38 @@ def time_calls(patch, owner, name):
 
 def profile_cpu_offload(target, engine, bandwidths, tokens=4):
     """Where the host spends a token when it multiplies beside the GPU."""
-    ops, decode = engine.transformer._ops, Decoder(engine.transformer)
+    ops, decode = engine.sequence.transformer.ops.backend, Decoder(engine.sequence)
     with pytest.MonkeyPatch.context() as patch:
         parts = {
-            "the CPU's products": (products_s := time_calls(patch, kernels, "multiply")),
+            "the CPU's matmuls": (matmuls_s := time_calls(patch, kernels, "matmul")),
             "waiting for their operands": time_calls(patch, ops, "download_operand"),
             "sending their results": time_calls(patch, ops, "upload_columns"),
-            "queueing the GPU's products": time_calls(patch, Weights, "_multiply_here"),
-            "the whole token": time_calls(patch, engine.transformer, "feed"),
+            "queueing the GPU's matmuls": time_calls(patch, DenseWeights, "_matmul_on_backend"),
+            "the whole token": time_calls(patch, engine.sequence, "extend"),
         }
         for _ in range(tokens):
             decode()
     for name, times_s in parts.items():
         target(f"ms in {name}", 1e3 * sum(times_s) / tokens)
-    target("products on the CPU", len(products_s) / tokens)
-    in_engine = engine.plan.traffic.ram * tokens / sum(products_s)
+    target("matmuls on the CPU", len(matmuls_s) / tokens)
+    in_engine = engine.plan.traffic.ram * tokens / sum(matmuls_s)
     target("their rate over the probe's", in_engine / bandwidths.cpu_bytes_per_s)
 
 
 def test_8b_resident(benchmark, target, synthetic):
     model, settings = synthetic("8b", "q8_0"), Settings(backend="cuda", context=4352)
     with open_engine(model, settings) as engine:
-        transformer = engine.transformer
+        sequence = engine.sequence
         short_s = token_s(benchmark, engine, 60)
         judge(target, engine, short_s, at_least=0.70)
 
         def prompt():
-            transformer.keep(0)
-            transformer.feed(range(1000, 1512))
+            sequence.truncate(0)
+            sequence.extend(range(1000, 1512))
 
         target("512-token prompt over decode rate", 512 * short_s / median_s(prompt, 5), at_least=30)
-        transformer.feed(range(2000, 2000 + 4096 - 512))
-        target("speed at 4,096 tokens over empty", short_s / median_s(Decoder(transformer), 60), at_least=0.8)
+        sequence.extend(range(2000, 2000 + 4096 - 512))
+        target("speed at 4,096 tokens over empty", short_s / median_s(Decoder(sequence), 60), at_least=0.8)
     judge_quick_plan(target, model, settings, short_s)
 
 
@@ -127,14 +127,13 @@ def test_70b_resident(benchmark, target, synthetic, gpu):
     judge_quick_plan(target, model, settings, elapsed_s)
 
 
-def binary_tree(transformer, size):
+def binary_tree(sequence, size):
     mask = np.eye(size, dtype=bool)
     for node in range(1, size):
         mask[node] |= mask[(node - 1) // 2]
-    length = transformer.length
-    positions = length + mask.sum(axis=1) - 1
-    transformer.forward(transformer.embed(range(size)), positions=positions, mask=mask, outputs=size)
-    transformer.keep(length)
+    sequence.forward(
+        sequence.transformer.embed(range(size)), depths=mask.sum(axis=1) - 1, mask=mask, outputs=size
+    )
 
 
 @pytest.fixture(scope="module")
@@ -152,9 +151,9 @@ def test_70b_on_24_gib(benchmark, target, synthetic, offload, offload_times_s):
         if offload != "stream":
             profile_cpu_offload(target, engine, ceilings(model))
         else:
-            tree_s = median_s(lambda: binary_tree(engine.transformer, 128), 3, warm_up=1)
+            tree_s = median_s(lambda: binary_tree(engine.sequence, 128), 3, warm_up=1)
             target("128-token tree over one token", tree_s / elapsed_s, at_most=1.25)
-            engine.transformer.feed(range(512))
+            engine.sequence.extend(range(512))
             target("weights over the budget", engine.plan.tier_bytes("vram") / CARD.vram_bytes, at_least=0.88)
             target("VRAM held over the budget", engine.vram_held_bytes() / CARD.vram_bytes, at_most=1)
     judge_quick_plan(target, model, settings, elapsed_s)
@@ -169,7 +168,7 @@ def test_70b_from_the_drive(benchmark, target, synthetic, ram_gib, at_least):
     with open_engine(model, settings) as engine:
         assert engine.plan.tier_bytes("drive")
         rounds = 2 if ram_gib == 1 else 6
-        benchmark.pedantic(Decoder(engine.transformer), rounds=rounds, warmup_rounds=1)
+        benchmark.pedantic(Decoder(engine.sequence), rounds=rounds, warmup_rounds=1)
         elapsed_s = benchmark.stats.stats.median
         target("drive tier, GB", engine.plan.tier_bytes("drive") / 1e9)
         judge(target, engine, elapsed_s, at_least)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ntbench.engine.assembly import open_engine
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.settings import Settings
 from tests.models import smollm2
 
@@ -42,7 +42,7 @@ def test_resident_model_against_llama_cpp(target, synthetic, name):
         engine = stack.enter_context(open_engine(model, Settings(backend="cpu", context=512)))
         threads = engine.settings.threads
         options = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
-        runners = [(lambda: engine.transformer.keep(0), engine.transformer.feed)]
+        runners = [(lambda: engine.sequence.truncate(0), engine.sequence.extend)]
         for flash_attention in (False, True):
             peer = llama_cpp.Llama(str(model.paths[0]), flash_attn=flash_attention, **options)
             stack.enter_context(closing(peer))

@@ -7,7 +7,7 @@ import time
 
 import gguf
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.synth.recipes import synthetic_bytes, write_synthetic
 from tests import needs
 from tests.models import tiny_model

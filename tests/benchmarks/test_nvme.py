@@ -14,7 +14,7 @@ import pytest
 from ntbench.common.sizes import KIB, MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.sources.nvme import drives, source
 from ntbench.engine.staging import writer

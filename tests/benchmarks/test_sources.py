@@ -52,10 +52,10 @@ def test_direct_in_the_running_engine_keeps_up_with_fio(benchmark, target, synth
         def in_turns():
             for setting, rates in theirs.items():
                 rates.append(fio_rate(model.paths[0], *setting))
-                engine.transformer.feed([1])  # uses up what was prefetched meanwhile
+                engine.sequence.extend([1])  # uses up what was prefetched meanwhile
                 began_s = time.perf_counter()
                 for _ in range(2):
-                    engine.transformer.feed([1])
+                    engine.sequence.extend([1])
                 ours.append(2 * engine.plan.pass_bytes / (time.perf_counter() - began_s))
 
         benchmark.pedantic(in_turns, rounds=5)

@@ -8,7 +8,7 @@ from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers import jobs
 from ntbench.bench.workers.pool import Workers
 from ntbench.bench.workers.repeat import ModelFile, Repeat
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.planning.machine import find_gpu
 from ntbench.engine.planning.roofline import Bandwidths

@@ -1,6 +1,6 @@
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from tests.models import smollm2, tiny_model
 
 

@@ -1,6 +1,6 @@
-"""A GPU made of two threads and the CPU's kernels. Its streams run late, as real ones do.
+"""A fake GPU, made of two threads and the CPU's kernels.
 
-Uploads poison their target and dawdle before they copy, so a missing event gives wrong logits.
+It delays its streams and overwrites each upload's target first, so that a missing wait gives wrong logits.
 """
 
 import ctypes
@@ -45,13 +45,13 @@ class FakeBackend(DeviceBackend):
     vector, new_cache, download, close = (
         _queued(name, True) for name in ("vector", "new_cache", "download", "close")
     )
-    begin, rms_norm, product, swiglu = map(_queued, ("begin", "rms_norm", "product", "swiglu"))
+    begin, rms_norm, new_output, swiglu = map(_queued, ("begin", "rms_norm", "new_output", "swiglu"))
     attention, add_bias, move_cache_rows = map(_queued, ("attention", "add_bias", "move_cache_rows"))
     download_operand = download
 
-    def multiply(self, operand, weights, out, add):
+    def matmul(self, operand, weights, out, add):
         assert all(rows.address % 256 == 0 for rows in weights)
-        self._queue(self._cpu.multiply, operand, weights, out, add)
+        self._queue(self._cpu.matmul, operand, weights, out, add)
 
     def upload_columns(self, values, out, first_output, add):
         def write(matrix):
@@ -82,7 +82,7 @@ class FakeGpu(Device):
 
     def queue(self, stream, work):
         def late():
-            self._dawdle(stream)
+            self._delay(stream)
             return work()
 
         return self._streams[stream].submit(late)
@@ -117,7 +117,7 @@ class FakeGpu(Device):
 
         def copy():
             ctypes.memset(device_address, 0xFF, size_bytes)
-            self._dawdle("upload")
+            self._delay("upload")
             ctypes.memmove(device_address, host_address, size_bytes)
 
         self._streams["upload"].submit(copy)
@@ -137,7 +137,7 @@ class FakeGpu(Device):
     def measure_memory_bandwidth(self):
         raise NotImplementedError
 
-    def _dawdle(self, stream):
+    def _delay(self, stream):
         if stream == self._slow_stream:
             time.sleep(self._random.uniform(0, 0.0005))
 

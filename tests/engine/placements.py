@@ -14,23 +14,30 @@ STREAMED = {
 }
 
 
-def exercise(transformer):
+def exercise(sequence):
     """A prompt in two batches, single tokens, a pass over some of the sublayers, and a tree."""
-    logits = [transformer.feed(list(range(5, 5 + transformer.batch + 3)))]
-    logits += [transformer.feed([token]) for token in (30, 31, 32)]
-    length = transformer.length
-    logits += list(transformer.forward(transformer.embed([9]), sublayers=transformer.sublayers[:3]))
-    transformer.keep(length)
+    transformer = sequence.transformer
+    logits = [sequence.prefill(range(5, 5 + sequence.batch + 3))]
+    logits += [sequence.extend([token]) for token in (30, 31, 32)]
+    logits += list(sequence.forward(transformer.embed([9]), sublayers=transformer.sublayers[:3]))
     mask = np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]], bool)
-    positions = [length, length + 1, length + 1]
-    logits += list(
-        transformer.forward(transformer.embed([1, 2, 3]), positions=positions, mask=mask, outputs=3)
-    )
-    transformer.keep(length, [length, length + 2])
-    logits.append(transformer.feed([4]))
+    logits += list(sequence.forward(transformer.embed([1, 2, 3]), depths=[0, 1, 1], mask=mask, outputs=3))
+    sequence.accept([1, 3], [0, 2])
+    logits.append(sequence.extend([4]))
     return np.array(logits)
+
+
+def two_texts_in_turns(first, second):
+    """The logits of two texts whose tokens alternate on two sequences, and those of each text alone."""
+    texts, in_turns, alone = (range(5, 12), range(40, 47)), [], []
+    for tokens in zip(*texts, strict=True):
+        in_turns.append([first.extend(tokens[:1]), second.extend(tokens[1:])])
+    for text in texts:
+        first.truncate(0)
+        alone.append([first.extend([token]) for token in text])
+    return np.array(in_turns), np.array(alone).swapaxes(0, 1)
 
 
 def logits_of(model, backend, **settings):
     with open_engine(model, Settings(backend=backend, context=64, batch=8, **settings)) as engine:
-        return exercise(engine.transformer)
+        return exercise(engine.sequence)

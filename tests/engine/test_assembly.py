@@ -9,7 +9,7 @@ from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.limits import MemoryLimit
 from ntbench.common.sizes import GIB
 from ntbench.engine.assembly import open_engine
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning import machine
 from ntbench.engine.planning.budgets import resolve
 from ntbench.engine.settings import Settings
@@ -50,7 +50,7 @@ def test_every_source_and_placement_gives_the_same_bits(model, resident_logits, 
 
 @pytest.mark.parametrize("slow_stream", ["upload", "compute"])
 @pytest.mark.parametrize("offload", ["stream", "cpu"])
-def test_no_ring_slot_is_reused_while_a_slow_lane_needs_it(
+def test_no_ring_slot_is_reused_while_a_slow_stream_needs_it(
     model, resident_logits, monkeypatch, slow_stream, offload
 ):
     gpu = FakeGpu(slow_stream).install(monkeypatch)
@@ -59,15 +59,23 @@ def test_no_ring_slot_is_reused_while_a_slow_lane_needs_it(
     assert gpu.allocated_bytes == 0
 
 
-@pytest.mark.parametrize("lane", ["upload", "compute"])
-def test_the_emulated_gpu_notices_a_missing_fence(model, resident_logits, monkeypatch, lane):
-    gpu = FakeGpu(slow_stream="compute" if lane == "upload" else "upload").install(monkeypatch)
-    hold = gpu.hold
-    monkeypatch.setattr(gpu, "hold", lambda held, until: None if held == lane else hold(held, until))
+@pytest.mark.parametrize("stream", ["upload", "compute"])
+def test_the_fake_gpu_notices_a_missing_wait(model, resident_logits, monkeypatch, stream):
+    gpu = FakeGpu(slow_stream="compute" if stream == "upload" else "upload").install(monkeypatch)
+    wait = gpu.wait_event
+    monkeypatch.setattr(gpu, "wait_event", lambda name, event: None if name == stream else wait(name, event))
     assert not np.array_equal(logits_of(model, "cuda", **STREAMED["ram"]), resident_logits)
 
 
-def test_a_skipped_block_is_never_read(model, monkeypatch):
+def test_a_layer_that_strays_from_its_declared_order_is_stopped(model, backend, monkeypatch):
+    ffn = model.layers[1].ffn
+    monkeypatch.setattr(ffn, "gate", ffn.up)
+    monkeypatch.setattr(ffn, "up", ffn.matmuls[0][0])
+    with pytest.raises(RuntimeError, match=r"asked for .*blk\.1\.ffn_up.* has .*blk\.1\.ffn_gate"):
+        logits_of(model, backend, **STREAMED["direct"])
+
+
+def test_a_skipped_sublayer_is_never_read(model, monkeypatch):
     skipped = frozenset(model.sublayers[2:5])
     unwanted = [tensor for sublayer in skipped for tensor in model.matrices(sublayer)]
     extents, start = [], DirectSource.start
@@ -93,8 +101,8 @@ def test_a_pass_that_breaks_off_does_not_spoil_the_next(model, resident_logits, 
         model, Settings(backend=backend, context=64, batch=8, **STREAMED["three tiers"])
     ) as engine:
         with suppress(KeyboardInterrupt):
-            engine.transformer.forward(engine.transformer.embed([1]), observe=interrupt)
-        assert np.array_equal(exercise(engine.transformer), resident_logits)
+            engine.sequence.forward(engine.sequence.transformer.embed([1]), observe=interrupt)
+        assert np.array_equal(exercise(engine.sequence), resident_logits)
 
 
 @pytest.mark.parametrize("change", ["shrinks", "is overwritten"])
@@ -106,11 +114,11 @@ def test_a_model_that_changes_mid_run_stops_the_run_and_all_its_threads(tmp_path
         pytest.raises(NtbenchError, match=r"tiny\.gguf changed or shrank"),
         open_engine(open_model(path), settings) as engine,
     ):
-        engine.transformer.feed([1])
+        engine.sequence.extend([1])
         with path.open("r+b") as file:
             file.seek(path.stat().st_size // 2)
             file.truncate() if change == "shrinks" else file.write(b"other weights")
-        engine.transformer.feed([2])
+        engine.sequence.extend([2])
     assert not {"read", "prefetch"} & {thread.name for thread in threading.enumerate()}
 
 
@@ -122,24 +130,24 @@ def test_the_kernel_counts_the_planned_bytes_though_ram_could_hold_the_file(sour
     with open_engine(open_model(smollm2()), settings) as engine:
         counts = []
         for _ in range(9):
-            engine.transformer.feed([1])
+            engine.sequence.extend([1])
             counts.append(engine.counted_drive_bytes())
     assert (counts[-1] - counts[2]) / 6 == pytest.approx(engine.plan.tier_bytes("drive"), rel=0.05)
 
 
-def test_a_timeline_shows_each_lane_doing_one_thing_at_a_time(model, monkeypatch):
+def test_a_timeline_shows_each_activity_doing_one_thing_at_a_time(model, monkeypatch):
     FakeGpu().install(monkeypatch)
     with open_engine(model, Settings(**STREAMED["three tiers"])) as engine, engine.timeline() as spans:
-        engine.transformer.feed([1])
-    for lane in ("read", "upload", "compute"):
-        times = [time for span in spans if span.lane == lane for time in (span.start_s, span.end_s)]
+        engine.sequence.extend([1])
+    for activity in ("read", "upload", "compute"):
+        times = [time for span in spans if span.activity == activity for time in (span.start_s, span.end_s)]
         assert times
         assert times == sorted(times)
 
 
 def test_a_prompt_past_the_context_names_both_sizes(model):
     with open_engine(model, ON_THE_DRIVE) as engine, pytest.raises(InputError, match=r"65 tokens .* of 64"):
-        engine.transformer.feed([1] * 65)
+        engine.sequence.extend([1] * 65)
 
 
 def test_a_gpu_without_cupy_is_never_replaced_by_the_cpu(monkeypatch):

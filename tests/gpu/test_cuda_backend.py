@@ -10,7 +10,7 @@ from ntbench.engine.backends.base import ROW_STEP
 from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
 from tests.engine.backends.contract import BackendContract, each_format
-from tests.engine.backends.rig import AttentionRig, Rig, causal, relative_error, tree
+from tests.engine.backends.rig import Rig, attention_layer, causal, relative_error, tree
 from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu
@@ -26,8 +26,8 @@ def target(device):
         yield made
 
 
-def product_error(target, name, rows, columns, token_counts):
-    rig = Rig(target, hidden=columns, vocabulary=rows)
+def matmul_error(target, name, rows, columns, token_counts):
+    rig = Rig(target, hidden=columns, outputs=rows)
     data = blocks.random_blocks(name, rows, columns)
     weights, values = rig.weights(name, data), blocks.values_of(name, data)
     inputs = [rig.hidden(tokens) for tokens in token_counts]
@@ -44,12 +44,12 @@ class TestContract(BackendContract):
 @each_format
 def test_rows_longer_than_the_ring_agree_with_gguf(target, name):
     columns = 20 * KIB + max(32, FORMATS[name].block_weights)
-    assert product_error(target, name, 37, columns, (1, 5, 40)) < FAST_TOLERANCE
+    assert matmul_error(target, name, 37, columns, (1, 5, 40)) < FAST_TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
 def test_unquantized_rows_of_any_length(target, name):
-    assert product_error(target, name, 50, 101, (1, 9)) < 1e-5
+    assert matmul_error(target, name, 50, 101, (1, 9)) < 1e-5
 
 
 @pytest.mark.parametrize("card", LESSER_CARDS)
@@ -62,22 +62,22 @@ def test_the_code_for_an_older_card_agrees(device, card):
     lesser = replace(device.card, target=name, shared_bytes=shared_bytes, overlaps_kernels=False)
     with open_device(lesser) as opened, target_on(opened) as target:
         for format_name in ("Q4_K", "Q6_K", "Q8_0", "F16"):
-            assert product_error(target, format_name, 70, 28672, (1, 70)) < FAST_TOLERANCE
-        rig = AttentionRig(target, head_size=128, context=400, batch=300)
-        assert rig.error(causal(0, 300)) < FAST_TOLERANCE
-        assert rig.error(causal(300, 1)) < FAST_TOLERANCE
+            assert matmul_error(target, format_name, 70, 28672, (1, 70)) < FAST_TOLERANCE
+        layer = attention_layer(target, head_size=128, context=400, batch=300)
+        assert layer.error(causal(0, 300)) < FAST_TOLERANCE
+        assert layer.error(causal(300, 1)) < FAST_TOLERANCE
 
 
 @pytest.mark.parametrize("tokens", [1, 12, 150])
 def test_streamed_pieces_give_the_bits_of_the_whole_tensor(target, tokens):
     """The whole is split over its columns and takes large tiles; a piece by itself takes small ones."""
-    rig, step = Rig(target, hidden=2048, vocabulary=8197), 13 * ROW_STEP
-    data, hidden = blocks.random_blocks("Q6_K", rig.shape.vocabulary, 2048), rig.hidden(tokens)
+    rig, step = Rig(target, hidden=2048, outputs=8197), 13 * ROW_STEP
+    data, hidden = blocks.random_blocks("Q6_K", 8197, 2048), rig.hidden(tokens)
     pieces = [rig.weights("Q6_K", data[row : row + step], row) for row in range(0, len(data), step)]
     operand = rig.normed(rig.begin(hidden))
-    out = rig.ops.product("logits", operand)
+    out = rig.ops.new_output(operand, 8197)
     for piece in pieces:
-        rig.ops.multiply(operand, [piece], out, add=False)
+        rig.ops.matmul(operand, [piece], out, add=False)
     streamed = rig.ops.download(out)
     np.testing.assert_array_equal(rig.logits(hidden, rig.weights("Q6_K", data)), streamed)
     np.testing.assert_array_equal(rig.logits(hidden, *pieces), streamed)
@@ -85,21 +85,19 @@ def test_streamed_pieces_give_the_bits_of_the_whole_tensor(target, tokens):
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16"])
 def test_large_tiles_agree_with_gguf(target, name):
-    assert product_error(target, name, 9001, 1024, (1, 3, 30, 160)) < FAST_TOLERANCE
+    assert matmul_error(target, name, 9001, 1024, (1, 3, 30, 160)) < FAST_TOLERANCE
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("spread", [1e-4, 1, 1e3])
 def test_activations_beyond_the_range_of_f16_survive(target, tokens, spread):
-    rig = Rig(target, feed_forward=96)
-    gate_up = rig.project(
-        "gate_up", rig.normed(rig.begin(rig.hidden(tokens))), rig.dense(rig.normal(192, 64) * spread)
-    )
+    rig = Rig(target)
+    gate_up = rig.project(rig.normed(rig.begin(rig.hidden(tokens))), rig.dense(rig.normal(192, 64) * spread))
     data = blocks.random_blocks("Q8_0", 200, 96)
     expected = reference.swiglu(rig.ops.download(gate_up)) @ blocks.values_of("Q8_0", data).T
-    x = rig.ops.product("logits", rig.normed(rig.begin(rig.hidden(tokens))))
+    x = rig.ops.new_output(rig.normed(rig.begin(rig.hidden(tokens))), 200)
     operand = rig.ops.swiglu(gate_up)
-    rig.ops.multiply(operand, [rig.weights("Q8_0", data)], x, add=False)
+    rig.ops.matmul(operand, [rig.weights("Q8_0", data)], x, add=False)
     assert relative_error(rig.ops.download(x), expected) < FAST_TOLERANCE
 
 
@@ -107,10 +105,12 @@ def test_activations_beyond_the_range_of_f16_survive(target, tokens, spread):
     ("heads", "kv_heads", "head_size"), [(16, 1, 64), (9, 3, 128), (2, 2, 256), (2, 1, 100)]
 )
 def test_attention_split_over_a_long_context(target, heads, kv_heads, head_size):
-    rig = AttentionRig(target, heads=heads, kv_heads=kv_heads, head_size=head_size, context=1200, batch=560)
-    parents = [-1, *(int(rig.random.integers(token)) for token in range(1, 70))]
+    layer = attention_layer(
+        target, heads=heads, kv_heads=kv_heads, head_size=head_size, context=1200, batch=560
+    )
+    parents = [-1, *(int(layer.rig.random.integers(token)) for token in range(1, 70))]
     for batch in (causal(0, 560), causal(560, 1), causal(561, 560), causal(1121, 1), tree(1122, parents)):
-        assert rig.error(batch) < FAST_TOLERANCE, batch.start
+        assert layer.error(batch) < FAST_TOLERANCE, batch.start
 
 
 def test_a_bias_is_added_to_every_row(target):
@@ -121,7 +121,7 @@ def test_a_bias_is_added_to_every_row(target):
     np.testing.assert_array_equal(rig.ops.download(x), hidden + bias)
 
 
-def test_the_cpus_share_of_a_product_takes_its_place(target):
+def test_the_cpus_share_of_a_matmul_takes_its_place(target):
     rig = Rig(target)
     hidden, share = rig.hidden(2), rig.normal(2, 24)
     x = rig.begin(hidden)
@@ -151,7 +151,5 @@ def test_passes_stay_right_when_old_graphs_are_dropped(target):
     for tokens in [*np.repeat(range(1, MOST_GRAPHS + 3), 2), 1, 1, 1]:
         hidden = rig.hidden(tokens)
         x = rig.begin(hidden)
-        replayed = rig.ops.download(
-            rig.ops.replay("key", lambda x=x: rig.project("logits", rig.normed(x), weights))
-        )
+        replayed = rig.ops.download(rig.ops.replay("key", lambda x=x: rig.project(rig.normed(x), weights)))
         np.testing.assert_array_equal(replayed, rig.logits(hidden, weights))

@@ -8,13 +8,13 @@ import pytest
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.files import cache_folder
 from ntbench.common.sizes import GIB, KIB, MIB
-from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda import variants
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
 from ntbench.engine.backends.cuda.variants import Card
 from ntbench.engine.gguf.formats import FORMATS
 from tests import needs
-from tests.engine.backends.rig import architecture
+from tests.engine.backends.rig import attention_config
+from tests.engine.shapes import seventy_b
 
 CARDS = [
     Card("sm_75", 68, 64 * KIB, False),
@@ -24,9 +24,6 @@ CARDS = [
     Card("sm_120", 170, 99 * KIB, True),
 ]
 each_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
-LLAMA_70B = architecture(
-    128, layers=80, hidden=8192, feed_forward=28672, heads=64, kv_heads=8, vocabulary=128256
-)
 
 
 @pytest.fixture
@@ -42,11 +39,11 @@ def compiler():
 def test_every_kernel_compiles(compiler, card):
     """Each card takes a fifth of the formats: only ptx.cuh depends on the architecture."""
     turn = CARDS.index(card)
-    shape = architecture((16, 64, 80, 128, 256)[turn], heads=2 + 2 * turn)
+    config = attention_config((16, 64, 80, 128, 256)[turn], heads=2 + 2 * turn)
     builds = {
         *(variants.PLACE, variants.MOVE_ROWS, variants.READ_MEMORY),
-        *(variants.PREPARE_FLOATS, variants.PREPARE_HALVES, variants.rotation_for(shape)),
-        *(variants.attention_for(shape, exact) for exact in (False, True)),
+        *(variants.PREPARE_FLOATS, variants.PREPARE_HALVES, variants.rotation_for(config)),
+        *(variants.attention_for(config, exact) for exact in (False, True)),
     }
     for block_format in list(FORMATS.values())[turn :: len(CARDS)]:
         for tokens, exact in ((1, False), (1, True), (512 if block_format.name == "Q4_K" else 8, False)):
@@ -107,17 +104,19 @@ def test_every_tiling_fits_the_cards_shared_memory(card):
             <= card.shared_bytes
         )
     for head_size in range(16, 257, 8):
-        assert variants.attention_for(architecture(head_size), False).shared_bytes <= card.shared_bytes
+        assert variants.attention_for(attention_config(head_size), False).shared_bytes <= card.shared_bytes
 
 
 @pytest.mark.parametrize("card", CARDS[1:], ids=lambda card: card.target)
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
 def test_a_70b_decodes_in_integers_from_ampere_on(card, name):
-    tiling = variants.tiling_for(card, FORMATS[name], LLAMA_70B.feed_forward, 1, False)
+    tiling = variants.tiling_for(card, FORMATS[name], seventy_b().config.feed_forward, 1, False)
     assert tiling.variant.kernel == "multiply_integers"
 
 
 def test_a_70b_leaves_88_percent_of_24_gib_to_its_weights():
-    workload = Workload(LLAMA_70B, context=2048, batch=512)
-    taken_bytes = CONTEXT_BYTES + working_bytes(workload) + 80 * workload.cache_bytes + 256 * MIB
+    workload = seventy_b().workload(context=2048, batch=512)
+    taken_bytes = (
+        CONTEXT_BYTES + working_bytes(workload) + 80 * workload.attentions[0].cache_bytes(2048) + 256 * MIB
+    )
     assert taken_bytes < 0.12 * 24 * GIB

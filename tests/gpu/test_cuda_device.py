@@ -6,17 +6,18 @@ import pytest
 
 from ntbench.common.errors import NtbenchError
 from ntbench.common.sizes import GIB, MIB, TIB
-from ntbench.engine.backends.base import WeightRows, Workload
+from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.formats import FORMATS
-from tests.engine.backends.rig import Rig, architecture, relative_error
+from tests.engine.backends.rig import Rig, relative_error
+from tests.engine.shapes import sized_model
 from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu
 
 
-def test_a_held_lane_waits_for_another_threads_upload(device):
+def test_a_stream_waits_for_another_threads_upload(device):
     host = HostBuffer(256 * MIB)
     with target_on(device) as target, device.pin(host), device.allocate(host.size_bytes + 256) as address:
         rig = Rig(target)
@@ -34,7 +35,7 @@ def test_a_held_lane_waits_for_another_threads_upload(device):
         assert relative_error(rig.logits(hidden, weights), rig.expected_normed(hidden) @ values.T) < 1e-5
 
 
-def test_a_timed_fence_tells_the_hosts_time(device):
+def test_a_timed_event_tells_the_hosts_time(device):
     before_s = time.perf_counter()
     event = device.record_event("compute", timed=True)
     event.wait()
@@ -65,13 +66,10 @@ def test_the_context_fits_its_allowance_and_allocations_are_exact(device):
 
 @pytest.mark.parametrize("context", [100, 1300, 2048])
 def test_a_back_end_holds_no_more_than_the_planner_is_told(device, context):
-    shape = architecture(
-        128, layers=32, hidden=4096, feed_forward=14336, heads=32, kv_heads=8, vocabulary=32000
-    )
-    workload, before_bytes = Workload(shape, context, 100), device.held_bytes()
+    workload, before_bytes = sized_model(32, 4096, 14336, 32000).workload(context, 100), device.held_bytes()
     with target_on(device) as target:
         backend = target.backend(workload)
-        for _ in range(shape.layers):
-            backend.new_cache()
+        for config in workload.attentions:
+            backend.new_cache(config)
         taken_bytes = device.held_bytes() - before_bytes
-    assert 0.8 < taken_bytes / (working_bytes(workload) + shape.layers * workload.cache_bytes) <= 1
+    assert 0.8 < taken_bytes / (working_bytes(workload) + 32 * config.cache_bytes(context)) <= 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ntbench.engine.assembly import open_engine
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.settings import Settings
 from tests.models import smollm2
 
@@ -21,14 +21,14 @@ def log_probabilities(model, *, exact, batched):
     """Along each reference text, fed at once or a token at a time."""
     rows = []
     with open_engine(model, Settings(backend="cuda", exact=exact, batch=2048)) as engine:
-        transformer = engine.transformer
+        sequence = engine.sequence
         for case in CASES:
             tokens = case["prompt_ids"] + case["greedy_ids"]
-            transformer.keep(0)
+            sequence.truncate(0)
             if batched:
-                rows.extend(transformer.forward(transformer.embed(tokens), outputs=len(tokens)))
+                rows.extend(sequence.forward(sequence.transformer.embed(tokens), outputs=len(tokens)))
             else:
-                rows.extend(transformer.feed([token]) for token in tokens)
+                rows.extend(sequence.extend([token]) for token in tokens)
     logits = np.array(rows, np.float64)
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
@@ -36,12 +36,12 @@ def log_probabilities(model, *, exact, batched):
 def test_f16_gives_the_references_greedy_tokens():
     with open_engine(open_model(smollm2("f16")), Settings(backend="cuda")) as engine:
         for case in CASES:
-            engine.transformer.keep(0)
+            engine.sequence.truncate(0)
             tokens = case["prompt_ids"]
             for expected, margin in zip(case["greedy_ids"], case["margins"], strict=True):
                 if margin < LEAST_MARGIN:
                     break
-                tokens = [int(engine.transformer.feed(tokens).argmax())]
+                tokens = [int(engine.sequence.extend(tokens).argmax())]
                 assert tokens == [expected], case["prompt"]
 
 

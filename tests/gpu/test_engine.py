@@ -3,12 +3,14 @@ from itertools import takewhile
 import numpy as np
 import pytest
 
+import ntbench
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.decoding.generate import generate
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning.machine import find_gpu
+from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import Settings
-from tests.engine.placements import STREAMED, logits_of
+from tests.engine.placements import STREAMED, logits_of, two_texts_in_turns
 from tests.models import smollm2, tiny_model
 from tests.reference.test_transformers import ORACLE, SAFE_MARGIN
 
@@ -45,12 +47,31 @@ def test_fast_kernels_beside_the_cpu_stay_near_the_exact_ones(model):
     assert relative_error(logits, logits_of(model, "cpu", exact=True)) < 0.05
 
 
+def test_two_sequences_do_not_share_a_recorded_graph(model):
+    with open_engine(model, Settings(backend="cuda", context=64)) as engine:
+        np.testing.assert_array_equal(
+            *two_texts_in_turns(engine.sequence, TokenSequence(engine.sequence.transformer))
+        )
+
+
+@pytest.mark.parametrize("draft", [None, "lookup", "model"])
+def test_a_loaded_model_reuses_its_prefix_and_gives_its_vram_back(model, draft):
+    path = model.paths[0]
+    with ntbench.load(path, backend="cuda", draft=path if draft == "model" else draft) as llm:
+        first = llm.generate("Once upon a time", max_tokens=24)
+        again = llm.generate("Once upon a time there", max_tokens=24)
+        free_bytes = find_gpu().free_bytes
+    assert len(first.token_ids) == len(again.token_ids) == 24
+    assert again.cached_tokens >= len(first.prompt_ids)
+    assert find_gpu().free_bytes > free_bytes
+
+
 def greedy_ids(model, **settings):
     """For each of the oracle's prompts, up to the first step whose margin is under 0.05."""
     with open_engine(model, Settings(**settings)) as engine:
         for case in ORACLE:
             count = len(list(takewhile(lambda margin: margin >= SAFE_MARGIN, case["margins"])))
-            passes = generate(engine.transformer, case["prompt_ids"], count) if count else []
+            passes = generate(engine.sequence, case["prompt_ids"], count) if count else []
             yield [token for new in passes for token in new]
 
 

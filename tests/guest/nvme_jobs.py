@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.sources.inventory import describe_drives
 from ntbench.engine.sources.nvme.source import open_nvme
 from ntbench.engine.sources.staged import open_staged

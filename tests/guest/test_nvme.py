@@ -11,7 +11,7 @@ import pytest
 from ntbench.common.progress import silent
 from ntbench.common.sizes import MIB
 from ntbench.common.staged_drive import PARTITION_TYPE
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.verifier import damaged_tensors
@@ -48,11 +48,8 @@ PRELOAD = (
     "ntbench.cli.stage.write",
     "ntbench.cli.stage.read",
     "ntbench.hostprep.bind.binding",
-    "ntbench.engine.assembly",
-    "ntbench.engine.tokenizer.tokenizer",
-    "ntbench.engine.decoding.generate",
-    "ntbench.engine.layer_skip.skip",
-    "ntbench.engine.decoding.speculative.speculation",
+    "ntbench.cli.loading",
+    "ntbench.arguments",
 )
 
 

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 
 from ntbench.engine.assembly import open_engine
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.settings import Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests import needs
@@ -17,7 +17,7 @@ WINDOW = 128
 
 def our_logits(path, tokens, **settings):
     with open_engine(open_model(path), Settings(backend="cpu", context=len(tokens), **settings)) as engine:
-        return engine.transformer.forward(engine.transformer.embed(tokens), outputs=len(tokens))
+        return engine.sequence.forward(engine.sequence.transformer.embed(tokens), outputs=len(tokens))
 
 
 def llama(tool, *arguments):

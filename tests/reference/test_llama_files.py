@@ -7,7 +7,7 @@ import pytest
 
 from ntbench.engine.evaluation.texts import builtin_text
 from ntbench.engine.gguf.formats import FORMATS
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.synth.recipes import SHAPES, synthesize
 from tests.models import smollm2, tiny_model
 from tests.reference.running import llama, llama_perplexity, our_logits, our_perplexity
@@ -30,7 +30,7 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unquantized(tmp_path_factory):
     """Its rows are multiples of 256, so no K or IQ type falls back to another."""
-    return tiny_model(tmp_path_factory.mktemp("model") / "f32.gguf", "f32", layers=2, has_rope_factors=True)
+    return tiny_model(tmp_path_factory.mktemp("model") / "f32.gguf", "f32", layers=2, llama3_rope=True)
 
 
 def types_in(model):

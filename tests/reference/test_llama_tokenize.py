@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.byte_level import PRE_TOKENIZERS
 from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES, SPACE
 from ntbench.engine.tokenizer.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ import pytest
 
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.convert.importer import import_model
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.settings import Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.convert.checkpoints import seeded_weights, write_checkpoint
@@ -66,7 +66,7 @@ def test_the_rope_keys_of_transformers_4_mean_the_same(tmp_path, name):
 def real_f16():
     model = open_model(smollm2("f16"))
     with open_engine(model, Settings(backend="cpu", context=2048)) as engine:
-        yield Tokenizer(model), engine.transformer
+        yield Tokenizer(model), engine.sequence
 
 
 @pytest.mark.parametrize("case", ORACLE, ids=range(len(ORACLE)))

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from ntbench.common.sizes import GIB
-from ntbench.engine.planning.placement import Piece, Plan
+from ntbench.engine.planning.placement import Plan
+from ntbench.engine.weights.piece import Piece
 from ntbench.reports.analysis.projections import projections, stage_bytes
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.result import (

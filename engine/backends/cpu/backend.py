@@ -4,14 +4,14 @@ import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.backends.base import AttentionState, Backend, Batch, Floats, Product, WeightRows, Workload
+from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, Floats, WeightRows, Workload
 from ntbench.engine.backends.cpu import library, steps
-from ntbench.engine.backends.cpu.cache import KvCache
+from ntbench.engine.backends.cpu.cache import LayerCache
 from ntbench.engine.backends.memory import HostBuffer
 
 FLOAT_BYTES = 4
@@ -37,26 +37,39 @@ class Vector:
     address: int
 
 
-class CpuBackend(Backend[Matrix, Matrix, Vector, KvCache]):
+class _RopeTable:
+    """The cosines and sines of a pass, shared by the layers with one attention config."""
+
+    def __init__(self, config: AttentionConfig, batch: int) -> None:
+        self._inv_freq = np.array(config.inv_freq, np.float64)
+        self._cosines, self._sines = np.empty((2, batch, config.head_size // 2), np.float32)
+        self.inputs = steps.Pass(cosines=self._cosines.ctypes.data, sines=self._sines.ctypes.data)
+
+    def set_batch(self, batch: Batch, mask: NDArray[np.bool_] | None) -> None:
+        self.inputs.start = batch.start
+        self.inputs.mask, self.inputs.mask_width = (
+            (None, 0) if mask is None else (mask.ctypes.data, mask.shape[1])
+        )
+        # In float32, an angle at position 100,000 would be off by a hundredth of a radian.
+        angles = np.multiply.outer(batch.positions, self._inv_freq)
+        self._cosines[: len(angles)], self._sines[: len(angles)] = np.cos(angles), np.sin(angles)
+
+
+class CpuBackend(Backend[Matrix, Matrix, Vector, LayerCache]):
     """Scratch memory is sized for the largest batch, but takes RAM only as far as it is used."""
 
     def __init__(self, workload: Workload, threads: int) -> None:
         self._workload = workload
-        self._shape = shape = workload.architecture
         self._threads = threads
         self._library = library.best()
         batch = workload.batch
-        widest_operand = max(shape.hidden, shape.query_width, shape.feed_forward)
-        widest_product = max(map(workload.width, get_args(Product)))
-        self._residual = HostBuffer(batch * shape.hidden * FLOAT_BYTES)
-        self._operand = HostBuffer(batch * widest_operand * FLOAT_BYTES)
-        self._quantized = HostBuffer(steps.quantized_bytes(batch, widest_operand))
-        self._product = HostBuffer(batch * widest_product * FLOAT_BYTES)
+        self._residual = HostBuffer(batch * workload.hidden * FLOAT_BYTES)
+        self._operand = HostBuffer(batch * workload.widest_input * FLOAT_BYTES)
+        self._quantized = HostBuffer(steps.quantized_bytes(batch, workload.widest_input))
+        self._output = HostBuffer(batch * workload.widest_output * FLOAT_BYTES)
         score_rows = round_up(workload.context, steps.KEY_TILE)
         self._scores = HostBuffer(threads * steps.QUERY_TILE * score_rows * FLOAT_BYTES)
-        self._frequencies = np.array(shape.rope_frequencies, np.float64)
-        self._cosines, self._sines = np.empty((2, batch, shape.head_size // 2), np.float32)
-        self._pass = steps.Pass(cosines=self._cosines.ctypes.data, sines=self._sines.ctypes.data)
+        self._rope_tables = {config: _RopeTable(config, batch) for config in set(workload.attentions)}
         self._tokens = 0
         self._recorded_steps: list[steps.Step] | None = None
         self._recordings: OrderedDict[Hashable, tuple[steps.Recording, Matrix]] = OrderedDict()
@@ -65,38 +78,35 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, KvCache]):
         copy = np.array(values, np.float32)
         return Vector(copy, copy.ctypes.data)
 
-    def new_cache(self) -> KvCache:
-        return KvCache(self._workload)
+    def new_cache(self, config: AttentionConfig) -> LayerCache:
+        return LayerCache(config, self._workload.context)
 
-    def move_cache_rows(self, caches: Sequence[KvCache], rows: Sequence[int], to: int) -> None:
+    def move_cache_rows(self, caches: Sequence[LayerCache], rows: Sequence[int], to: int) -> None:
         sources, targets = np.array(rows, np.intp), np.arange(to, to + len(rows))
         for cache in caches:
             cache.move(sources, targets)
 
     def begin(self, hidden: Floats, batch: Batch) -> Matrix:
         self._tokens = tokens = len(hidden)
-        if tokens > self._workload.batch or not 0 <= batch.start <= self._workload.context - tokens:
-            raise ValueError(f"{tokens} tokens at row {batch.start} do not fit the batch or the context")
-        self._pass.start = batch.start
-        self._set_mask(batch)
-        # In float32, an angle at position 100,000 would be off by a hundredth of a radian.
-        angles = np.multiply.outer(batch.positions, self._frequencies)
-        self._cosines[:tokens], self._sines[:tokens] = np.cos(angles), np.sin(angles)
-        x = Matrix(self._residual, tokens, self._shape.hidden)
+        self._workload.check_fit(tokens, batch)
+        self._mask = None if batch.mask is None else np.array(batch.mask, np.bool_, order="C")
+        for table in self._rope_tables.values():
+            table.set_batch(batch, self._mask)
+        x = Matrix(self._residual, tokens, self._workload.hidden)
         x.values()[:] = hidden
         return x
 
-    def rms_norm(self, x: Matrix, weight: Vector, last: int | None = None) -> Matrix:
+    def rms_norm(self, x: Matrix, weight: Vector, epsilon: float, last: int | None = None) -> Matrix:
         out = Matrix(self._operand, x.rows if last is None else last, x.columns)
         first = x.memory.address + (x.rows - out.rows) * x.columns * FLOAT_BYTES
         addresses = (first, weight.address, out.memory.address)
-        self._run(steps.RmsNorm(self._threads, out.rows, out.columns, *addresses, self._shape.norm_epsilon))
+        self._run(steps.RmsNorm(self._threads, out.rows, out.columns, *addresses, epsilon))
         return out
 
-    def product(self, kind: Product, operand: Matrix) -> Matrix:
-        return Matrix(self._product, operand.rows, self._workload.width(kind))
+    def new_output(self, operand: Matrix, columns: int) -> Matrix:
+        return Matrix(self._output, operand.rows, columns)
 
-    def multiply(self, operand: Matrix, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def matmul(self, operand: Matrix, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
         x = (self._threads, operand.rows, operand.columns, operand.memory.address)
         step = steps.Multiply(*x, out=out.memory.address, out_stride=out.columns, add=add)
         step.set_weights(weights, out.columns)
@@ -107,30 +117,32 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, KvCache]):
                 operand.quantized = True
         self._run(step)
 
-    def attention(self, qkv: Matrix, state: AttentionState[Vector, KvCache]) -> Matrix:
-        shape, cache = self._shape, state.cache
-        out = Matrix(self._operand, qkv.rows, shape.query_width)
+    def attention(
+        self, qkv: Matrix, cache: LayerCache, bias: Vector | None = None, qk_norms: Sequence[Vector] = ()
+    ) -> Matrix:
+        config = cache.config
+        out = Matrix(self._operand, qkv.rows, config.query_width)
         step = steps.Attention(
             threads=self._threads,
             tokens=qkv.rows,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_size=shape.head_size,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
             cache_rows=cache.rows,
             value_width=cache.value_width,
-            rope_halves=shape.rope_style == "halves",
-            this_pass=ctypes.addressof(self._pass),
+            rope_halves=config.rope_style == "halves",
+            this_pass=ctypes.addressof(self._rope_tables[config].inputs),
             qkv=qkv.memory.address,
             keys=cache.keys_address,
             values=cache.values_address,
             scores=self._scores.address,
             out=out.memory.address,
-            epsilon=shape.norm_epsilon,
+            epsilon=config.norm_epsilon,
         )
-        if state.qkv_bias:
-            step.bias = state.qkv_bias.address
-        if state.qk_norms:
-            step.query_norm, step.key_norm = (norm.address for norm in state.qk_norms)
+        if bias:
+            step.bias = bias.address
+        if qk_norms:
+            step.query_norm, step.key_norm = (norm.address for norm in qk_norms)
         self._run(step)
         return out
 
@@ -172,15 +184,3 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, KvCache]):
         step.run(self._library)
         if self._recorded_steps is not None:
             self._recorded_steps.append(step)
-
-    def _set_mask(self, batch: Batch) -> None:
-        if batch.mask is None:
-            self._pass.mask = None
-            return
-        self._mask = np.array(batch.mask, np.bool_, order="C")
-        rows, width = self._mask.shape
-        if rows != self._tokens or width > batch.start + rows:
-            raise ValueError(
-                f"a {rows} x {width} mask does not fit {self._tokens} tokens at row {batch.start}"
-            )
-        self._pass.mask, self._pass.mask_width = self._mask.ctypes.data, width

@@ -4,17 +4,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.backends.base import Workload
+from ntbench.engine.backends.base import AttentionConfig
 from ntbench.engine.backends.cpu.steps import KEY_TILE, WIDEST_VECTOR
 from ntbench.engine.backends.memory import HostBuffer
 
 
-class KvCache:
+class LayerCache:
     """Keys are transposed in tiles, so that one vector holds the same element of consecutive rows."""
 
-    def __init__(self, workload: Workload) -> None:
-        heads, size = workload.architecture.kv_heads, workload.architecture.head_size
-        self.rows = round_up(workload.context, KEY_TILE)
+    def __init__(self, config: AttentionConfig, context: int) -> None:
+        self.config = config
+        heads, size = config.kv_heads, config.head_size
+        self.rows = round_up(context, KEY_TILE)
         self.value_width = round_up(size, WIDEST_VECTOR)
         key_count, value_count = heads * self.rows * size, heads * self.rows * self.value_width
         memory = HostBuffer(2 * (key_count + value_count))

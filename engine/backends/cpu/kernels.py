@@ -29,9 +29,7 @@ def dequantize(address: int, format: BlockFormat, rows: int, columns: int) -> Fl
     return values
 
 
-def multiply(
-    x: Floats, weights: Sequence[WeightRows], out: Floats, threads: int, exact: bool = False
-) -> None:
+def matmul(x: Floats, weights: Sequence[WeightRows], out: Floats, threads: int, exact: bool = False) -> None:
     """Write `x @ w.T` into the columns of `out` that each of `weights` names."""
     x = np.ascontiguousarray(x, np.float32)
     tokens, columns = x.shape
@@ -80,7 +78,7 @@ def _read(memory: HostBuffer, threads: int, streams: int, prefetch_bytes: int) -
 def _read_by_multiplying(memory: HostBuffer, threads: int) -> int:
     row_bytes = FORMATS["Q8_0"].row_bytes(PROBE_COLUMNS)
     weights = WeightRows(memory.address, FORMATS["Q8_0"], memory.size_bytes // row_bytes, PROBE_COLUMNS, 0)
-    multiply(
+    matmul(
         np.ones((1, PROBE_COLUMNS), np.float32), [weights], np.empty((1, weights.rows), np.float32), threads
     )
     return weights.rows * row_bytes

@@ -1,5 +1,6 @@
 """A transformer's operations on an NVIDIA GPU."""
 
+import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing
@@ -9,24 +10,23 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.backends.base import AttentionState, Batch, Floats, Product, WeightRows, Workload
+from ntbench.engine.backends.base import AttentionConfig, Batch, Floats, WeightRows, Workload
 from ntbench.engine.backends.cuda.attention import Attention, placing_words
 from ntbench.engine.backends.cuda.graphs import Graphs
 from ntbench.engine.backends.cuda.launcher import Launcher
-from ntbench.engine.backends.cuda.matmul import Products
+from ntbench.engine.backends.cuda.matmul import Matmul
 from ntbench.engine.backends.cuda.sizes import ALIGNMENT, Scratch, scratch_sizes
 from ntbench.engine.backends.cuda.transfers import Transfers
-from ntbench.engine.backends.cuda.values import Matrix, Operand, Step
+from ntbench.engine.backends.cuda.values import LayerCache, Matrix, Operand, Step
 from ntbench.engine.backends.cuda.variants import MOVE_ROWS, divide_up
 from ntbench.engine.backends.device import Device, DeviceBackend
 
 
-class CudaBackend(DeviceBackend[Matrix, Operand, int, int]):
+class CudaBackend(DeviceBackend[Matrix, Operand, int, LayerCache]):
     def __init__(self, device: Device, launcher: Launcher, workload: Workload) -> None:
         self._device = device
         self._launcher = launcher
         self._workload = workload
-        self._shape = workload.architecture
         self._tokens = 0
         sizes = scratch_sizes(workload)
         with ExitStack() as self._held:
@@ -35,63 +35,66 @@ class CudaBackend(DeviceBackend[Matrix, Operand, int, int]):
             self._next_vector = self._scratch.vectors
             self._transfers = self._held.enter_context(closing(Transfers(device, launcher)))
             self._graphs = self._held.enter_context(closing(Graphs(launcher)))
-            self._products = Products(launcher, workload, self._scratch)
-            self._attention = Attention(launcher, workload, self._scratch)
-            turns = np.array(self._shape.rope_frequencies, np.float64) / (2 * np.pi)
-            self._transfers.write(turns.view(np.int32), self._scratch.turns)
+            self._matmul = Matmul(launcher, workload, self._scratch)
+            self._attentions = {}
+            for config in dict.fromkeys(workload.attentions):
+                # In turns and as float64, so that the kernel's angles stay exact at long positions.
+                inv_freq = self.vector((np.array(config.inv_freq) / math.tau).view(np.float32))
+                self._attentions[config] = Attention(launcher, workload, self._scratch, config, inv_freq)
             self._held = self._held.pop_all()
 
     def vector(self, values: Floats) -> int:
         address = self._next_vector
         self._next_vector += round_up(4 * len(values), ALIGNMENT)
         if self._next_vector > self._scratch_end:
-            raise ValueError("more vectors than the architecture has")
+            raise ValueError("more vectors than the workload has")
         self._transfers.write(np.asarray(values, np.float32), address)
         return address
 
-    def new_cache(self) -> int:
-        return self._zeroed(self._workload.cache_bytes)
+    def new_cache(self, config: AttentionConfig) -> LayerCache:
+        size_bytes = config.cache_bytes(self._workload.context)
+        keys = self._zeroed(size_bytes)
+        return LayerCache(config, keys, keys + size_bytes // 2)
 
-    def move_cache_rows(self, caches: Sequence[int], rows: Sequence[int], to: int) -> None:
-        if not caches or not rows:
-            return
-        tables = [cache + offset for cache in caches for offset in (0, self._workload.cache_bytes // 2)]
-        staged = self._transfers.stage(np.array([*tables, *rows], np.uint64))
-        row_words = self._shape.kv_width // 2
-        arguments = struct.pack("PPiii4x", staged, staged + 8 * len(tables), len(rows), to, row_words)
-        self._launcher.launch(MOVE_ROWS, (divide_up(row_words, MOVE_ROWS.threads), len(tables), 1), arguments)
+    def move_cache_rows(self, caches: Sequence[LayerCache], rows: Sequence[int], to: int) -> None:
+        for kv_width in {cache.config.kv_width for cache in caches if rows}:
+            alike = [cache for cache in caches if cache.config.kv_width == kv_width]
+            tables = [address for cache in alike for address in (cache.keys, cache.values)]
+            staged = self._transfers.stage(np.array([*tables, *rows], np.uint64))
+            row_words = kv_width // 2
+            arguments = struct.pack("PPiii4x", staged, staged + 8 * len(tables), len(rows), to, row_words)
+            self._launcher.launch(
+                MOVE_ROWS, (divide_up(row_words, MOVE_ROWS.threads), len(tables), 1), arguments
+            )
 
     def begin(self, hidden: Floats, batch: Batch) -> Matrix:
         self._tokens = tokens = len(hidden)
-        end = batch.start + tokens
-        # The kernels trust these, and would write out of bounds.
-        if tokens > self._workload.batch or end > self._workload.context or len(batch.positions) != tokens:
-            raise ValueError(f"{tokens} tokens at row {batch.start} do not fit the workload")
-        if batch.mask is not None and (len(batch.mask) != tokens or batch.mask.shape[1] > end):
-            raise ValueError(f"a mask of shape {batch.mask.shape} does not fit {tokens} tokens")
+        self._workload.check_fit(tokens, batch)
         runtime.setDevice(0)  # this may be the thread's first use of CUDA
         self._transfers.write(placing_words(batch), self._scratch.placing)
         self._transfers.write(np.asarray(hidden, np.float32), self._scratch.residual)
-        return Matrix(self._scratch.residual, tokens, self._shape.hidden)
+        return Matrix(self._scratch.residual, tokens, self._workload.hidden)
 
-    def rms_norm(self, x: Matrix, weight: int, last: int | None = None) -> Operand:
+    def rms_norm(self, x: Matrix, weight: int, epsilon: float, last: int | None = None) -> Operand:
         if last is not None:
             x = Matrix(x.address + 4 * (x.rows - last) * x.columns, last, x.columns)
-        return Operand(Step.RMS_NORM, x, weight, x.columns, self._shape.norm_epsilon)
+        return Operand(Step.RMS_NORM, x, weight, x.columns, epsilon)
 
-    def product(self, kind: Product, operand: Operand) -> Matrix:
-        out = Matrix(self._scratch.product, operand.tokens, self._workload.width(kind))
-        self._products.protect(operand, out)
+    def new_output(self, operand: Operand, columns: int) -> Matrix:
+        out = Matrix(self._scratch.output, operand.tokens, columns)
+        self._matmul.protect(operand, out)
         return out
 
-    def multiply(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
-        self._products.multiply(operand, weights, out, add)
+    def matmul(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+        self._matmul.run(operand, weights, out, add)
 
     def add_bias(self, x: Matrix, bias: int) -> None:
         self._transfers.place(bias, 0, x, x.columns, add=True)
 
-    def attention(self, qkv: Matrix, state: AttentionState[int, int]) -> Operand:
-        attended = self._attention.run(qkv, state)
+    def attention(
+        self, qkv: Matrix, cache: LayerCache, bias: int | None = None, qk_norms: Sequence[int] = ()
+    ) -> Operand:
+        attended = self._attentions[cache.config].run(qkv, cache, bias, qk_norms)
         return Operand(Step.COPY, attended, attended.address, attended.columns, has_floats=True)
 
     def swiglu(self, gate_up: Matrix) -> Operand:
@@ -102,7 +105,7 @@ class CudaBackend(DeviceBackend[Matrix, Operand, int, int]):
         return self._transfers.read(matrix)
 
     def download_operand(self, operand: Operand) -> Floats:
-        return self._transfers.read(self._products.floats(operand))
+        return self._transfers.read(self._matmul.floats(operand))
 
     def upload_columns(self, values: Floats, out: Matrix, first_output: int, add: bool) -> None:
         self._transfers.write_rows(values, out.address + 4 * first_output, out.columns, add)

@@ -15,14 +15,14 @@ _PRODUCT = struct.Struct("Pii" * MOST_PIECES + "Piiii")
 _LEAST_BLOCK_TILES = 4  # each block of the integer kernel quantizes the whole operand
 
 
-class Products:
+class Matmul:
     def __init__(self, launcher: Launcher, workload: Workload, scratch: Scratch) -> None:
         self._launcher = launcher
         self._exact = workload.exact
         self._scratch = scratch
         self._partial_bytes = scratch_sizes(workload).partials
 
-    def multiply(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def run(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
         self.protect(operand, out)
         by_format: dict[str, list[WeightRows]] = {}
         for rows in weights:

@@ -24,42 +24,37 @@ class Scratch(NamedTuple):
 
     placing: int  # where the pass's tokens stand, as `Placing` in kernels/heads.cuh
     residual: int
-    product: int
+    output: int  # of a matmul
     queries: int  # after RoPE
     floats: int  # the operand in float32
     halves: int  # the operand in F16, each token scaled into range
     token_scales: int  # what undoes that scaling
     partials: int  # the results of blocks that share one tile of output
     arrivals: int  # for each such tile, how many of its blocks have finished
-    turns: int  # RoPE's frequencies
-    vectors: int
+    vectors: int  # norms, biases and RoPE's inv_freq
 
 
 def scratch_sizes(workload: Workload) -> Scratch:
-    shape, batch = workload.architecture, workload.batch
-    widest_operand = max(shape.hidden, shape.query_width, shape.feed_forward)
-    widest_product = max(workload.width("qkv"), workload.width("gate_up"), workload.width("logits"))
-    norms, biases = (shape.hidden, shape.head_size) * 2, (workload.width("qkv"), shape.hidden)
-    layer_vector_bytes = sum(round_up(4 * length, ALIGNMENT) for length in norms + biases)
+    batch, attentions = workload.batch, set(workload.attentions)
+    vector_lengths = (*workload.vector_lengths, *(config.head_size for config in attentions))
     sizes = Scratch(
         placing=4 * (2 + batch + batch * -(-workload.context // 32)),
-        residual=4 * batch * shape.hidden,
-        product=4 * batch * widest_product,
-        queries=4 * batch * shape.query_width,
-        floats=4 * batch * widest_operand,
-        halves=2 * batch * round_up(widest_operand, HALF_COLUMN_STEP),
+        residual=4 * batch * workload.hidden,
+        output=4 * batch * workload.widest_output,
+        queries=4 * batch * max((config.query_width for config in attentions), default=0),
+        floats=4 * batch * workload.widest_input,
+        halves=2 * batch * round_up(workload.widest_input, HALF_COLUMN_STEP),
         token_scales=4 * batch,
-        partials=min(_MOST_PARTIAL_BYTES, 2 * MIB + 64 * batch * shape.hidden),
+        partials=min(_MOST_PARTIAL_BYTES, 2 * MIB + 64 * batch * workload.hidden),
         arrivals=4 * MOST_SPLIT_TILES,
-        turns=4 * shape.head_size,
-        vectors=(shape.layers + 1) * layer_vector_bytes,
+        vectors=sum(round_up(4 * length, ALIGNMENT) for length in vector_lengths),
     )
     return Scratch(*(round_up(size, ALIGNMENT) for size in sizes))
 
 
 def working_bytes(workload: Workload) -> int:
-    """All the VRAM that a back end holds, apart from the weights and each layer's `cache_bytes`."""
-    cache_waste = workload.architecture.layers * _waste_bytes(workload.cache_bytes)
+    """All the VRAM that a back end holds, apart from the weights and the KV cache."""
+    cache_waste = sum(_waste_bytes(config.cache_bytes(workload.context)) for config in workload.attentions)
     return round_up(sum(scratch_sizes(workload)) + cache_waste, ALLOCATION_STEP) + ALLOCATION_STEP
 
 

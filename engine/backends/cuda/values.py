@@ -1,9 +1,11 @@
-"""The CUDA back end's matrices and operands. Its vectors and caches are plain addresses."""
+"""The CUDA back end's matrices, operands and caches. Its vectors are plain addresses."""
 
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
+
+from ntbench.engine.backends.base import AttentionConfig
 
 _RECIPE = struct.Struct("PPiiif")
 
@@ -12,6 +14,12 @@ class Matrix(NamedTuple):
     address: int
     rows: int
     columns: int
+
+
+class LayerCache(NamedTuple):
+    config: AttentionConfig
+    keys: int
+    values: int
 
 
 class Step(IntEnum):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from ntbench.common.sizes import KIB
+from ntbench.engine.backends.base import AttentionConfig
 from ntbench.engine.backends.cuda.sizes import HALF_COLUMN_STEP, MOST_SPLIT_TILES
 from ntbench.engine.gguf.formats import BlockFormat
-from ntbench.engine.models.model import Architecture
 
 WARP = 32
 UNIT = 32  # the weights that a lane decodes at once
@@ -141,21 +141,21 @@ def column_splits(
     return max(1, min(16, useful, fitting, columns // _chunk_columns(block_format) // 2))
 
 
-def _head_macros(shape: Architecture) -> dict[str, int]:
-    return {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "HEAD_SIZE": shape.head_size}
+def _head_macros(config: AttentionConfig) -> dict[str, int]:
+    return {"HEADS": config.heads, "KV_HEADS": config.kv_heads, "HEAD_SIZE": config.head_size}
 
 
-def rotation_for(shape: Architecture) -> Variant:
-    return _variant("rotate", 4, INTERLEAVED=int(shape.rope_style == "interleaved"), **_head_macros(shape))
+def rotation_for(config: AttentionConfig) -> Variant:
+    return _variant("rotate", 4, INTERLEAVED=int(config.rope_style == "interleaved"), **_head_macros(config))
 
 
-def partial_tile_bytes(shape: Architecture) -> int:
+def partial_tile_bytes(config: AttentionConfig) -> int:
     """The size of a tile of `Partial` in attend_halves.cu."""
-    return QUERY_TILE * 4 * (shape.head_size + 4)
+    return QUERY_TILE * 4 * (config.head_size + 4)
 
 
-def attention_for(shape: Architecture, exact: bool) -> Variant:
-    if exact or shape.head_size % 8 or shape.head_size > 256:
-        return _variant("attend_floats", 1, **_head_macros(shape))
-    warps = 4 if shape.head_size <= 128 else 2
-    return _variant("attend_halves", warps, warps * partial_tile_bytes(shape), **_head_macros(shape))
+def attention_for(config: AttentionConfig, exact: bool) -> Variant:
+    if exact or config.head_size % 8 or config.head_size > 256:
+        return _variant("attend_floats", 1, **_head_macros(config))
+    warps = 4 if config.head_size <= 128 else 2
+    return _variant("attend_halves", warps, warps * partial_tile_bytes(config), **_head_macros(config))

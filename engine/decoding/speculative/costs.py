@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ntbench.engine.decoding.speculative.tree import Node, run_nodes
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
 
 # No tree wins back a pass that takes this many times as long as one token's.
 _HOPELESS_RATIO = 4
@@ -36,34 +36,33 @@ class PassCost:
         return np.asarray(np.interp(np.asarray(sizes), self.sizes, self.elapsed_s))
 
 
-def time_pass(transformer: Transformer, size: int, sublayers: Sequence[Sublayer] | None = None) -> float:
-    """The seconds that a tree of `size` tokens takes after the text in the cache, which stays as it is."""
+def time_pass(sequence: TokenSequence, size: int, sublayers: Sequence[Sublayer] | None = None) -> float:
+    """The seconds that a tree of `size` tokens takes after the sequence, which stays as it is."""
     root = Node(0)
-    vocabulary = transformer.model.architecture.vocabulary
+    vocabulary = sequence.transformer.model.config.vocabulary
     nodes = [root, *(Node(token % vocabulary, (root,)) for token in range(1, size))]
     started = time.perf_counter()
-    run_nodes(transformer, nodes, sublayers=sublayers)
-    transformer.keep(transformer.length - size)
+    run_nodes(sequence, nodes, sublayers=sublayers)
     return time.perf_counter() - started
 
 
 def measure_cost(
-    transformer: Transformer, largest: int, sublayers: Sequence[Sublayer] | None = None
+    sequence: TokenSequence, largest: int, sublayers: Sequence[Sublayer] | None = None
 ) -> PassCost:
     """Time ever larger passes: several times if they are quick, and fewer sizes if they are slow."""
-    transformer.keep(0)
-    largest = min(largest, transformer.batch, transformer.context)
-    time_pass(transformer, 1, sublayers)  # the first pass fills the ring and compiles kernels
-    sizes, times = [1], [_best_time(transformer, 1, sublayers)]
+    sequence.truncate(0)
+    largest = min(largest, sequence.batch, sequence.context)
+    time_pass(sequence, 1, sublayers)  # the first pass fills the ring and compiles kernels
+    sizes, times = [1], [_best_time(sequence, 1, sublayers)]
     while sizes[-1] < largest and times[-1] < _HOPELESS_RATIO * times[0]:
         sizes.append(min(largest, sizes[-1] * (4 if times[0] > _SLOW_PASS_S else 2)))
-        times.append(_best_time(transformer, sizes[-1], sublayers))
+        times.append(_best_time(sequence, sizes[-1], sublayers))
     # Noise only ever adds time, and a smaller pass cannot really cost more than a larger one.
     return PassCost(tuple(sizes), tuple(np.minimum.accumulate(times[::-1])[::-1].tolist()))
 
 
-def _best_time(transformer: Transformer, size: int, sublayers: Sequence[Sublayer] | None) -> float:
-    times = [time_pass(transformer, size, sublayers)]
+def _best_time(sequence: TokenSequence, size: int, sublayers: Sequence[Sublayer] | None) -> float:
+    times = [time_pass(sequence, size, sublayers)]
     while len(times) < 3 and min(times) < _QUICK_PASS_S:
-        times.append(time_pass(transformer, size, sublayers))
+        times.append(time_pass(sequence, size, sublayers))
     return min(times)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ntbench.engine.backends.base import Floats
-from ntbench.engine.decoding.sampler import Sampling, scores
+from ntbench.engine.decoding.sampler import scores
 from ntbench.engine.decoding.speculative.tree import Node, run_nodes
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
+from ntbench.engine.settings import Sampling
 
 Guesses = list[tuple[int, float]]
 """Tokens, each with the estimated chance that the model chooses it."""
@@ -30,8 +31,8 @@ class Draft(ABC):
     def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
         """What may follow each node, or each of the first nodes if there is no room for all."""
 
-    def read_prompt(self, prompt_ids: Sequence[int], cached: int) -> None:  # noqa: B027
-        """Start on a text whose first `cached` tokens are those of the text before."""
+    def read_prompt(self, prompt_ids: Sequence[int]) -> None:  # noqa: B027
+        """Start on a new text."""
 
     def forget_tree(self) -> None:  # noqa: B027
         """Drop all that the guesses left behind."""
@@ -60,16 +61,17 @@ class LookupDraft(Draft):
         return _best(followers, votes * confidence / votes.sum())
 
 
-class TransformerDraft(Draft):
-    """Runs some of a transformer's sublayers on its cache, and leaves the cache as it was: `--draft self`."""
+class SequenceDraft(Draft):
+    """Runs some of a model's sublayers in its sequence's scratch rows: `--draft self`."""
 
-    def __init__(self, transformer: Transformer, sublayers: Sequence[Sublayer] | None) -> None:
-        self.transformer = transformer
+    def __init__(self, sequence: TokenSequence, sublayers: Sequence[Sublayer] | None) -> None:
+        self.sequence = sequence
         self.sublayers = sublayers
         self._cached: list[Node] = []
 
     def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
-        nodes = nodes[: min(self.transformer.batch, self.transformer.context - self.transformer.length)]
+        room = self.sequence.context - len(self.sequence.tokens) - len(self._cached)
+        nodes = nodes[: min(self.sequence.batch, room)]
         if not nodes:
             return []
         logits = self._logits(certain, nodes)
@@ -80,26 +82,24 @@ class TransformerDraft(Draft):
         ]
 
     def forget_tree(self) -> None:
-        self.transformer.keep(self.transformer.length - len(self._cached))
         self._cached = []
 
     def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
-        return run_nodes(self.transformer, nodes, self._cached, self.sublayers)
+        return run_nodes(self.sequence, nodes, self._cached, self.sublayers)
 
 
-class ModelDraft(TransformerDraft):
+class ModelDraft(SequenceDraft):
     """A second model, whose cache catches up with the text at each root.
 
     The two vocabularies may differ in their unused tokens at the end.
     """
 
-    def __init__(self, transformer: Transformer, vocabulary: int) -> None:
-        super().__init__(transformer, None)
+    def __init__(self, sequence: TokenSequence, vocabulary: int) -> None:
+        super().__init__(sequence, None)
         self._vocabulary = vocabulary
-        self._shared = min(vocabulary, transformer.model.architecture.vocabulary)
+        self._shared = min(vocabulary, sequence.transformer.model.config.vocabulary)
 
-    def read_prompt(self, prompt_ids: Sequence[int], cached: int) -> None:
-        self.transformer.keep(min(cached, self.transformer.length))
+    def read_prompt(self, prompt_ids: Sequence[int]) -> None:
         self._catch_up(prompt_ids)
 
     def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
@@ -109,8 +109,9 @@ class ModelDraft(TransformerDraft):
         return logits[:, : self._shared]
 
     def _catch_up(self, tokens: Sequence[int]) -> Floats:
-        unread = tokens[self.transformer.length :]
-        return self.transformer.feed([token if token < self._shared else 0 for token in unread])
+        logits = self.sequence.prefill([token if token < self._shared else 0 for token in tokens])
+        self.sequence.truncate(len(tokens) - 1)  # the last is a tree's root, so its row counts as scratch
+        return logits
 
 
 def _likeliest(row: Floats) -> Guesses:

@@ -15,7 +15,7 @@ from ntbench.engine.decoding.speculative.tree import Node
 
 
 @dataclass(frozen=True)
-class Budget:
+class TreeBudget:
     verifying: PassCost
     drafting: PassCost
     size: int  # the most nodes, with the root
@@ -23,7 +23,7 @@ class Budget:
     trust: float  # scales the draft's confidence, by how well it has guessed so far
 
 
-def grow(root: Node, guess: Callable[[Sequence[Node]], list[Guesses]], budget: Budget) -> list[Node]:
+def grow(root: Node, guess: Callable[[Sequence[Node]], list[Guesses]], budget: TreeBudget) -> list[Node]:
     """The nodes to verify, each after its parent."""
     nodes = [root]
     size, spent_s = 1, 0.0

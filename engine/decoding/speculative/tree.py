@@ -1,4 +1,4 @@
-"""A tree of guessed continuations, and how a transformer runs its nodes in one pass."""
+"""A tree of guessed continuations, and how its nodes run in one pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ntbench.engine.backends.base import Floats
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.models.transformer import Transformer
+from ntbench.engine.models import Sublayer
+from ntbench.engine.sequence import TokenSequence
 
 
 @dataclass(eq=False, slots=True)
@@ -33,23 +33,23 @@ class Node:
 
 
 def run_nodes(
-    transformer: Transformer,
+    sequence: TokenSequence,
     nodes: Sequence[Node],
     cached: Sequence[Node] = (),
     sublayers: Sequence[Sublayer] | None = None,
 ) -> Floats:
     """The logits after each node, which sees the certain text and its own ancestors only.
 
-    `cached` are the nodes in the last rows of the cache. With `nodes` they include every ancestor.
+    `cached` are the nodes in the first scratch rows. With `nodes` they include every ancestor.
     """
     columns = {node: column for column, node in enumerate((*cached, *nodes))}
     mask = np.zeros((len(nodes), len(columns)), np.bool_)
     for row, node in enumerate(nodes):
         mask[row, [columns[seen] for seen in node.path]] = True
-    root_position = transformer.length - len(cached)
-    return transformer.forward(
-        transformer.embed([node.token for node in nodes]),
-        positions=[root_position + node.depth for node in nodes],
+    return sequence.forward(
+        sequence.transformer.embed([node.token for node in nodes]),
+        len(cached),
+        depths=[node.depth for node in nodes],
         mask=None if mask.all() and len(nodes) == 1 else mask,
         outputs=len(nodes),
         sublayers=sublayers,

@@ -8,11 +8,10 @@ from pathlib import Path
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.files import cache_folder
 from ntbench.common.progress import Progress, silent
-from ntbench.engine.models.config import Shape
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import ModelConfig, open_model
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SHAPE = Shape(
+_CONFIG = ModelConfig(
     "llama",
     layers=30,
     hidden=576,
@@ -48,17 +47,17 @@ def default_model(progress: Progress = silent, quantization: str = "Q8_0") -> tu
 
 
 def _import(path: Path, quantization: str, progress: Progress) -> None:
-    from ntbench.engine.convert.importer import import_model
+    from ntbench.engine.convert import import_model
 
     path.unlink(missing_ok=True)
     import_model(HUB_ID, path, quantization, progress)
 
 
 def _synthesize(path: Path, quantization: str, progress: Progress) -> None:
-    from ntbench.engine.synth.recipes import synthesize
+    from ntbench.engine.synth import synthesize
 
     path.unlink(missing_ok=True)
-    synthesize(path, _SHAPE, quantization, name="Synthetic 135M", progress=progress)
+    synthesize(path, _CONFIG, quantization, name="Synthetic 135M", progress=progress)
 
 
 def _is_sound(path: Path) -> bool:

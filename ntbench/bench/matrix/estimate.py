@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from ntbench.bench.matrix.work import Work
 from ntbench.bench.workers.repeat import LEAST_PASSES, WARM_UP_PASSES
-from ntbench.engine.evaluation.quality import WINDOW
-from ntbench.engine.planning.placement import Plan
-from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.evaluation import WINDOW
+from ntbench.engine.planning import Bandwidths, Plan
 from ntbench.profiles.schema import Profile
 
 _ASSUMED_DRIVE_BYTES_PER_S = 1e9  # where direct reads cannot measure it

@@ -12,9 +12,8 @@ from ntbench.common.errors import InputError, UnavailableError
 from ntbench.common.files import cache_folder
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import MIB, format_size, round_up
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.models.model import Model
-from ntbench.engine.synth.recipes import SHAPES, full_layers, synthetic_bytes, write_synthetic
+from ntbench.engine.models import Model, open_model
+from ntbench.engine.synth import SHAPES, full_layers, synthetic_bytes, write_synthetic
 from ntbench.profiles.schema import DefaultModel, ModelSpec, SyntheticModel
 from ntbench.reports.result import ModelFacts
 
@@ -44,7 +43,7 @@ class Subject:
         return ModelFacts(
             name=model.name,
             fingerprint=model.fingerprint,
-            architecture=model.architecture.name,
+            architecture=model.config.architecture,
             quant=model.quantization,
             layers=len(model.layers),
             parameters=sum(tensor.rows * tensor.columns for tensor in matrices),

@@ -9,8 +9,7 @@ from pathlib import Path
 from ntbench.bench.matrix.subjects import Subject
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import format_size
-from ntbench.engine.backends.cuda import sizes as cuda_sizes
-from ntbench.engine.planning.budgets import workload_for
+from ntbench.engine.planning import vram_overhead_bytes
 from ntbench.engine.settings import Settings
 from ntbench.profiles.schema import MAX_CELLS, MatrixEntry, Point, Profile
 
@@ -63,8 +62,7 @@ def _chosen(point: Point, subjects: Sequence[Subject], by_path: Mapping[Path, Su
 def _with_budgets(point: Point, subject: Subject, flags: Settings) -> Point:
     vram = None
     if flags.backend == "cuda":
-        fixed_bytes = cuda_sizes.CONTEXT_BYTES + cuda_sizes.working_bytes(workload_for(subject.model, flags))
-        vram = flags.vram_bytes or subject.scaled(point.vram, fixed_bytes)
+        vram = flags.vram_bytes or subject.scaled(point.vram, vram_overhead_bytes(subject.model, flags))
     return replace(point, vram=vram, ram=flags.ram_bytes or subject.scaled(point.ram))
 
 
@@ -120,7 +118,7 @@ def _model_labels(subjects: Sequence[Subject]) -> dict[Path, str]:
         return dict.fromkeys(models, "")
     quants = [model.quantization for model in models.values()]
     labels = [f"{model.name[:40]} {model.quantization}" for model in models.values()]
-    one_model = len({model.architecture for model in models.values()}) == 1
+    one_model = len({model.config for model in models.values()}) == 1
     if one_model and len(set(quants)) == len(quants):
         labels = quants
     return dict(zip(models, _distinct(labels), strict=True))

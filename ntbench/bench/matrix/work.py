@@ -9,14 +9,12 @@ from pathlib import Path
 from ntbench.bench.matrix.tasks import Task
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.sizes import format_size, round_up
-from ntbench.engine.decoding.speculative.speculation import MAX_TREE_SIZE, open_draft
-from ntbench.engine.evaluation.texts import builtin_text
-from ntbench.engine.models.model import Model, Sublayer
-from ntbench.engine.planning.budgets import make_plans
-from ntbench.engine.planning.placement import Plan
-from ntbench.engine.planning.roofline import Bandwidths
-from ntbench.engine.settings import Settings
-from ntbench.engine.tokenizer.tokenizer import Tokenizer
+from ntbench.engine.evaluation import builtin_text
+from ntbench.engine.llm import open_draft
+from ntbench.engine.models import Model, Sublayer
+from ntbench.engine.planning import Bandwidths, Plan, make_plans
+from ntbench.engine.settings import MAX_TREE_SIZE, Settings
+from ntbench.engine.tokenizer import Tokenizer
 from ntbench.profiles.schema import Profile
 from ntbench.reports import result
 
@@ -50,7 +48,7 @@ class Work:
     def skipping(self, sublayers: frozenset[Sublayer]) -> Settings:
         """The tiers keep their size in bytes, as they would with real budgets."""
         whole = self.task.subject.pass_bytes
-        growth = whole / (whole - sum(map(self.model.sublayer_bytes, sublayers)))
+        growth = whole / (whole - self.model.sublayer_bytes(*sublayers))
         return replace(
             self.settings,
             skipped=sublayers,
@@ -109,10 +107,10 @@ def prepare(tasks: Sequence[Task], profile: Profile, machine: Settings) -> list[
         model, point = task.subject.model, task.point
         prompt_ids = prompt_of(model, profile.prompt, point.prompt_tokens)
         length = len(prompt_ids)
-        if length + profile.tokens > model.architecture.context:
+        if length + profile.tokens > model.config.context:
             raise InputError(
                 f"A prompt of {length} tokens and {profile.tokens} new ones do not fit "
-                f"the context of {model.architecture.context} that {model.paths[0]} has.",
+                f"the context of {model.config.context} that {model.paths[0]} has.",
                 "Lower `prompt_tokens` or `tokens` in the profile.",
             )
         context = round_up(length + profile.tokens + MAX_TREE_SIZE, _CONTEXT_STEP)
@@ -121,7 +119,7 @@ def prepare(tasks: Sequence[Task], profile: Profile, machine: Settings) -> list[
             vram_bytes=_within(point.vram, machine.vram_bytes),
             ram_bytes=_within(point.ram, machine.ram_bytes),
             source=point.source,
-            context=min(context, model.architecture.context),
+            context=min(context, model.config.context),
         )
         resident_share, ram_share = _shares(task, settings)
         settings = replace(
@@ -155,7 +153,7 @@ def _shares(task: Task, settings: Settings) -> tuple[float, float]:
 
 def _fits(model: Model, settings: Settings) -> bool:
     try:
-        plan = make_plans(model, settings, None, None).model
+        plan = make_plans(model, settings).model
     except NtbenchError:  # the cell's own plan will say why
         return False
     return plan.tier_bytes(plan.resident_tier) == plan.pass_bytes

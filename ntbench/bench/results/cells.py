@@ -9,9 +9,8 @@ from typing import Any
 from ntbench.bench.results import cautions, tokens
 from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers.repeat import Repeat, Sample
-from ntbench.engine.models.model import Model
-from ntbench.engine.planning.placement import Plan
-from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.models import Model
+from ntbench.engine.planning import Bandwidths, Plan
 from ntbench.reports.result import Cell, DriveBytes, Measure, RooflineRecord, SpanRecord, TierBytes
 
 _MAX_SPANS = 3000
@@ -122,15 +121,17 @@ def _sum(placement: Sequence[TierBytes]) -> TierBytes:
 
 def _timeline(sample: Sample, most: int) -> tuple[SpanRecord, ...]:
     """Where there are too many spans, those with the shortest gaps between them are joined."""
-    spans = sorted(sample.timeline, key=lambda span: (span.lane, span.start_s))
+    spans = sorted(sample.timeline, key=lambda span: (span.activity, span.start_s))
     gaps = {
         index: late.start_s - early.end_s
         for index, (early, late) in enumerate(pairwise(spans), start=1)
-        if early.lane == late.lane
+        if early.activity == late.activity
     }
     joined = set(heapq.nsmallest(len(spans) - most, gaps, key=gaps.__getitem__))
     kept: list[SpanRecord] = []
     for index, span in enumerate(spans):
         start_s = kept.pop().start_s if index in joined else round(span.start_s, 7)
-        kept.append(SpanRecord(lane=span.lane, name=span.name, start_s=start_s, end_s=round(span.end_s, 7)))
+        kept.append(
+            SpanRecord(lane=span.activity, name=span.name, start_s=start_s, end_s=round(span.end_s, 7))
+        )
     return tuple(kept)

@@ -3,24 +3,19 @@
 import math
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 from ntbench.bench.workers.disturbance import Disturbance, watch_machine
-from ntbench.common.errors import InputError
+from ntbench.common.errors import InputError, NtbenchError
 from ntbench.common.progress import Progress
-from ntbench.engine.assembly import Engine, open_engine
-from ntbench.engine.decoding.generate import generate
-from ntbench.engine.decoding.speculative.speculation import Speculation, open_draft, prepare_speculation
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.models.model import Model
-from ntbench.engine.planning.placement import Plan
-from ntbench.engine.planning.roofline import Bandwidths
+from ntbench.engine.llm import LLM, Span
+from ntbench.engine.models import Model, open_model
+from ntbench.engine.planning import Bandwidths, Plan
 from ntbench.engine.settings import Settings
-from ntbench.engine.sources.files import changed_error
-from ntbench.engine.weights.timeline import Span
 
 WARM_UP_PASSES = 4
 LEAST_PASSES = 3  # the prompt's, one that is not timed, and one that is
@@ -43,12 +38,14 @@ class ModelFile:
     def open(self) -> Model:
         model = open_model(self.path)
         if model.fingerprint != self.fingerprint:
-            raise changed_error(self.path)
+            raise NtbenchError(
+                f"{self.path} changed during the run.", "Wait until nothing writes to it, then run again."
+            )
         return model
 
 
 @dataclass(frozen=True)
-class Pass:
+class TimedPass:
     tokens: list[int]
     ended_s: float  # by `time.perf_counter`, which all processes share
     cpu_s: float
@@ -60,7 +57,7 @@ class Sample:
     plan: Plan
     load_s: float
     first_token_s: float
-    passes: list[Pass]  # the prompt's, one that is not timed, and the timed ones
+    passes: list[TimedPass]  # the prompt's, one that is not timed, and the timed ones
     drive_bytes_per_pass: float
     disturbance: Disturbance
     timeline: list[Span]
@@ -72,7 +69,7 @@ class Sample:
         return [token for step in self.passes for token in step.tokens]
 
     @property
-    def timed(self) -> list[Pass]:
+    def timed(self) -> list[TimedPass]:
         return self.passes[2:]
 
     @property
@@ -93,7 +90,6 @@ class Repeat:
     model: ModelFile
     settings: Settings
     bandwidths: Bandwidths
-    draft: str | Path | None
     prompt_ids: tuple[int, ...]
     tokens: int
     seconds: float  # ends the decoding before `tokens`...
@@ -103,31 +99,28 @@ class Repeat:
     def __call__(self, progress: Progress) -> Sample:
         began_s = time.perf_counter()
         model = self.model.open()
-        with open_engine(
-            model, self.settings, open_draft(model, self.draft), self.bandwidths, progress
-        ) as engine:
-            load_s = time.perf_counter() - began_s
-            speculation = prepare_speculation(engine, self.draft, progress=progress)
-            slow = self._warm_up(engine, speculation, progress)
-            return self._measure(engine, self._generate(engine, speculation), load_s, slow, progress)
+        header_s = time.perf_counter() - began_s
+        with LLM(model, self.settings, bandwidths=self.bandwidths, progress=progress) as llm:
+            slow = self._warm_up(llm, progress)
+            llm.engine.sequence.truncate(0)  # or the timed prefill would reuse the warm-up's
+            return self._measure(llm, header_s + llm.load_s, slow, progress)
 
-    def _generate(self, engine: Engine, speculation: Speculation | None) -> Iterator[list[int]]:
-        room = engine.transformer.context - len(self.prompt_ids)
-        return generate(engine.transformer, self.prompt_ids, room, speculation=speculation)
+    def _generate(self, llm: LLM) -> Generator[list[int], None, None]:
+        return llm.passes(self.prompt_ids, None, ignore_stop=True)
 
-    def _warm_up(self, engine: Engine, speculation: Speculation | None, progress: Progress) -> bool:
-        """Compile the kernels and record the pass. Returns whether the drive makes each pass precious."""
+    def _warm_up(self, llm: LLM, progress: Progress) -> bool:
+        """Compile the kernels and record the pass. Returns whether one pass outlasts the time limit."""
         began_s = time.perf_counter()
         progress("Warming up", 0, WARM_UP_PASSES)
-        for done, _ in enumerate(islice(self._generate(engine, speculation), WARM_UP_PASSES), start=1):
-            progress("Warming up", done, WARM_UP_PASSES)
-            if engine.plan.tier_bytes("drive") and time.perf_counter() - began_s > self.seconds / 2:
-                return done == 1 and time.perf_counter() - began_s > self.seconds
+        with closing(self._generate(llm)) as passes:
+            for done, _ in enumerate(islice(passes, WARM_UP_PASSES), start=1):
+                progress("Warming up", done, WARM_UP_PASSES)
+                if llm.engine.plan.tier_bytes("drive") and time.perf_counter() - began_s > self.seconds / 2:
+                    return done == 1 and time.perf_counter() - began_s > self.seconds
         return False
 
-    def _measure(
-        self, engine: Engine, generation: Iterator[list[int]], load_s: float, slow: bool, progress: Progress
-    ) -> Sample:
+    def _measure(self, llm: LLM, load_s: float, slow: bool, progress: Progress) -> Sample:
+        engine, generation = llm.engine, self._generate(llm)
         timeline: list[Span] = []
 
         def recorded_pass() -> Iterator[list[int]]:
@@ -139,12 +132,12 @@ class Repeat:
         # A slow cell cannot afford a pass for the timeline alone, so it records the one that is not timed.
         early = self.with_timeline and slow
         measured = chain(islice(generation, 1), recorded_pass(), generation) if early else generation
-        drive_bytes = _settled_count(engine)
+        drive_bytes = _settled_count(llm)
         progress("Reading the prompt", 0, 1)
         with watch_machine() as disturbance:
             began_s = time.perf_counter()
-            passes = self._decode(engine, measured, progress)
-        count = math.ceil(len(self.prompt_ids) / engine.transformer.batch) + len(passes) - 1
+            passes = self._decode(llm, measured, progress)
+        count = math.ceil(len(self.prompt_ids) / engine.sequence.batch) + len(passes) - 1
         if self.with_timeline and not early:
             count += len(list(recorded_pass()))
         return Sample(
@@ -152,20 +145,20 @@ class Repeat:
             load_s=load_s,
             first_token_s=passes[0].ended_s - began_s,
             passes=passes,
-            drive_bytes_per_pass=(_settled_count(engine) - drive_bytes) / count,
+            drive_bytes_per_pass=(_settled_count(llm) - drive_bytes) / count,
             disturbance=disturbance,
             timeline=timeline,
             peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             vram_bytes=engine.vram_held_bytes(),
         )
 
-    def _decode(self, engine: Engine, generation: Iterator[list[int]], progress: Progress) -> list[Pass]:
+    def _decode(self, llm: LLM, generation: Iterator[list[int]], progress: Progress) -> list[TimedPass]:
         """The pass after the prompt is not timed: it finds the ring full, which no later one does."""
-        passes: list[Pass] = []
+        passes: list[TimedPass] = []
         made = 0
         for tokens in generation:
             passes.append(
-                Pass(tokens, time.perf_counter(), time.process_time(), engine.counted_drive_bytes())
+                TimedPass(tokens, time.perf_counter(), time.process_time(), llm.engine.counted_drive_bytes())
             )
             made += len(tokens)
             progress("Decoding", min(made, self.tokens - 1), self.tokens)
@@ -178,8 +171,9 @@ class Repeat:
         return passes
 
 
-def _settled_count(engine: Engine) -> int:
+def _settled_count(llm: LLM) -> int:
     """The drive's count once the prefetch has filled the ring, so that two counts differ by whole passes."""
+    engine = llm.engine
     count = engine.counted_drive_bytes()
     limit_s = time.perf_counter() + _SETTLE_LIMIT_S
     while engine.plan.tier_bytes("drive") and time.perf_counter() < limit_s:

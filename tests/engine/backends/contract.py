@@ -8,7 +8,16 @@ import pytest
 from ntbench.engine.backends.base import ROW_STEP, Batch
 from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
-from tests.engine.backends.rig import AttentionRig, Rig, causal, relative_error, tree
+from tests.engine.backends.rig import (
+    AttentionLayer,
+    Rig,
+    attention_config,
+    attention_layer,
+    causal,
+    qkv_width,
+    relative_error,
+    tree,
+)
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 each_precision = pytest.mark.parametrize("exact", [False, True], ids=["fast", "exact"])
@@ -34,9 +43,9 @@ class BackendContract:
 
     @each_format
     @each_precision
-    def test_products_agree_with_gguf(self, target, name, exact):
-        rig = Rig(target, hidden=awkward_columns(name), vocabulary=203, exact=exact)
-        data = blocks.random_blocks(name, 203, rig.shape.hidden)
+    def test_matmuls_agree_with_gguf(self, target, name, exact):
+        rig = Rig(target, hidden=awkward_columns(name), outputs=203, exact=exact)
+        data = blocks.random_blocks(name, 203, rig.width)
         weights, values = rig.weights(name, data), blocks.values_of(name, data)
         for tokens in (1, 2, 7, 16, 141):
             hidden = rig.hidden(tokens)
@@ -46,7 +55,7 @@ class BackendContract:
     @each_format
     def test_every_weight_is_decoded_in_its_place(self, target, name):
         """A lone activation survives quantization, so this sees errors that rounding would hide."""
-        rig = Rig(target, hidden=512, vocabulary=64, batch=128)
+        rig = Rig(target, hidden=512, outputs=64, batch=128)
         data = blocks.random_blocks(name, 64, 512)
         weights, lone = rig.weights(name, data), np.eye(512, dtype=np.float32)
         actual = np.vstack([rig.logits(part, weights) for part in np.split(lone, 4)])
@@ -54,7 +63,7 @@ class BackendContract:
 
     @each_format
     def test_the_largest_quants_do_not_overflow(self, target, name):
-        rig = Rig(target, hidden=256, vocabulary=64)
+        rig = Rig(target, hidden=256, outputs=64)
         data = blocks.random_blocks(name, 64, 256)
         if name in blocks.SCALES:
             scales = [offset + byte for offset in blocks.SCALES[name][0] for byte in (0, 1)]
@@ -68,8 +77,8 @@ class BackendContract:
     @each_format
     @pytest.mark.parametrize("tokens", [1, 21])
     def test_cutting_a_tensor_changes_no_bit(self, target, name, tokens):
-        rig = Rig(target, hidden=awkward_columns(name), vocabulary=4 * ROW_STEP + 11)
-        data, hidden = blocks.random_blocks(name, rig.shape.vocabulary, rig.shape.hidden), rig.hidden(tokens)
+        rig = Rig(target, hidden=awkward_columns(name), outputs=(rows := 4 * ROW_STEP + 11))
+        data, hidden = blocks.random_blocks(name, rows, rig.width), rig.hidden(tokens)
         whole = rig.logits(hidden, rig.weights(name, data))
         cuts = [0, ROW_STEP, 3 * ROW_STEP, 4 * ROW_STEP]
         pieces = [
@@ -77,16 +86,16 @@ class BackendContract:
         ]
         np.testing.assert_array_equal(rig.logits(hidden, *pieces), whole)
         operand = rig.normed(rig.begin(hidden))
-        out = rig.ops.product("logits", operand)
-        rig.ops.multiply(operand, [rig.dense(np.zeros((len(data), rig.shape.hidden)))], out, add=False)
+        out = rig.ops.new_output(operand, rows)
+        rig.ops.matmul(operand, [rig.dense(np.zeros((len(data), rig.width)))], out, add=False)
         for piece in reversed(pieces):
-            rig.ops.multiply(operand, [piece], out, add=False)
+            rig.ops.matmul(operand, [piece], out, add=False)
         np.testing.assert_array_equal(rig.ops.download(out), whole)
 
     @pytest.mark.parametrize("tokens", [1, 21])
     def test_grouping_formats_changes_no_bit(self, target, tokens):
-        rig = Rig(target, hidden=256, vocabulary=80)
-        grouped = Rig(target, hidden=256, vocabulary=240)
+        rig = Rig(target, hidden=256, outputs=80)
+        grouped = Rig(target, hidden=256, outputs=240)
         parts = [rig.weights(name, blocks.random_blocks(name, 80, 256)) for name in ("Q4_K", "F16", "Q6_K")]
         hidden = rig.hidden(tokens)
         together = grouped.logits(
@@ -95,17 +104,17 @@ class BackendContract:
         np.testing.assert_array_equal(together, np.hstack([rig.logits(hidden, part) for part in parts]))
 
     @pytest.mark.parametrize("tokens", [1, 21])
-    def test_a_product_can_be_added_to_the_residual(self, target, tokens):
+    def test_a_matmul_can_be_added_to_the_residual(self, target, tokens):
         rig = Rig(target, hidden=96)
         data, hidden = blocks.random_blocks("Q8_0", 96, 96), rig.hidden(tokens)
         x = rig.begin(hidden)
         pieces = [rig.weights("Q8_0", data[:ROW_STEP]), rig.weights("Q8_0", data[ROW_STEP:], ROW_STEP)]
-        rig.ops.multiply(rig.normed(x), pieces, x, add=True)
+        rig.ops.matmul(rig.normed(x), pieces, x, add=True)
         expected = hidden + rig.expected_normed(hidden) @ blocks.values_of("Q8_0", data).T
         assert relative_error(rig.ops.download(x), expected) < self.quantized_tolerance
 
     def test_an_outlier_spoils_only_its_own_block(self, target):
-        rig = Rig(target, hidden=512, vocabulary=64)
+        rig = Rig(target, hidden=512, outputs=64)
         values, hidden = rig.normal(64, 512), rig.hidden(3)
         values[:, :32], hidden[:, 5] = 0, 3000
         data = blocks.encode("Q8_0", values)
@@ -115,25 +124,25 @@ class BackendContract:
         )
 
     def test_zero_activations_give_zero(self, target):
-        rig = Rig(target, hidden=256, vocabulary=64)
+        rig = Rig(target, hidden=256, outputs=64)
         weights = rig.weights("Q4_K", blocks.random_blocks("Q4_K", 64, 256))
         np.testing.assert_array_equal(rig.logits(np.zeros((2, 256), np.float32), weights), 0)
 
     @each_precision
     @pytest.mark.parametrize("last", [None, 1, 3])
     def test_rms_norm(self, target, exact, last):
-        rig = Rig(target, hidden=200, norm_epsilon=0.25, exact=exact)
+        rig = Rig(target, hidden=200, epsilon=0.25, exact=exact)
         hidden, weight = rig.hidden(5), rig.normal(200)
-        operand = rig.ops.rms_norm(rig.begin(hidden), rig.ops.vector(weight), last)
+        operand = rig.ops.rms_norm(rig.begin(hidden), rig.ops.vector(weight), 0.25, last)
         expected = reference.rms_norm(hidden, weight, 0.25)[-(last or 5) :]
         assert relative_error(rig.read(operand, 200), expected) < self.tolerance("F32", exact)
 
     @pytest.mark.parametrize("spread", [0.1, 30])
     @pytest.mark.parametrize("tokens", [1, 9])
     def test_swiglu(self, target, spread, tokens):
-        rig = Rig(target, feed_forward=200, exact=True)
-        weights = rig.dense(rig.normal(400, rig.shape.hidden) * spread)
-        gate_up = rig.project("gate_up", rig.normed(rig.begin(rig.hidden(tokens))), weights)
+        rig = Rig(target, inputs=200, outputs=400, exact=True)
+        weights = rig.dense(rig.normal(400, rig.width) * spread)
+        gate_up = rig.project(rig.normed(rig.begin(rig.hidden(tokens))), weights)
         expected = reference.swiglu(rig.ops.download(gate_up))
         assert relative_error(rig.read(rig.ops.swiglu(gate_up), 200), expected) < self.tolerance("F32", True)
 
@@ -150,52 +159,64 @@ class BackendContract:
         ids=lambda options: f"head-{options['head_size']}",
     )
     def test_causal_attention_to_the_end_of_the_context(self, target, options, exact):
-        rig, start = AttentionRig(target, context=150, exact=exact, **options), 0
+        layer, start = attention_layer(target, context=150, exact=exact, **options), 0
         for tokens in (1, 1, 70, 1, 3, 73, 1):
-            assert rig.error(causal(start, tokens)) < self.attention_tolerance, (start, tokens)
+            assert layer.error(causal(start, tokens)) < self.attention_tolerance, (start, tokens)
             start += tokens
 
     @pytest.mark.parametrize("rope_style", ["interleaved", "halves"])
     def test_rope_is_accurate_at_long_positions(self, target, rope_style):
-        rig = AttentionRig(target, rope_style=rope_style)
-        assert rig.error(causal(0, 20, first_position=1_000_003)) < self.attention_tolerance
+        layer = attention_layer(target, rope_style=rope_style)
+        assert layer.error(causal(0, 20, first_position=1_000_003)) < self.attention_tolerance
 
     def test_a_tree_sees_only_its_ancestors(self, target):
-        rig = AttentionRig(target)
-        rig.error(causal(0, 60))
-        assert rig.error(tree(60, PARENTS)) < self.attention_tolerance
+        layer = attention_layer(target)
+        layer.error(causal(0, 60))
+        assert layer.error(tree(60, PARENTS)) < self.attention_tolerance
 
     @pytest.mark.parametrize("tokens", [1, 7])
     def test_a_mask_can_cover_rows_of_earlier_passes(self, target, tokens):
-        rig, whole, earlier = AttentionRig(target), tree(60, PARENTS), len(PARENTS) - tokens
-        rig.error(causal(0, 60))
-        rig.error(tree(60, PARENTS[:earlier]))
+        layer, whole, earlier = attention_layer(target), tree(60, PARENTS), len(PARENTS) - tokens
+        layer.error(causal(0, 60))
+        layer.error(tree(60, PARENTS[:earlier]))
         rest = Batch(whole.positions[earlier:], 60 + earlier, whole.mask[earlier:])
-        assert rig.error(rest) < self.attention_tolerance
+        assert layer.error(rest) < self.attention_tolerance
 
     def test_moved_cache_rows_are_attended_to(self, target):
-        rig = AttentionRig(target)
-        rig.error(causal(0, 60))
-        rig.error(tree(60, PARENTS))
-        rig.keep([60, 62, 65, 68, 69], 60)
-        assert rig.error(causal(65, 1)) < self.attention_tolerance
+        layer = attention_layer(target)
+        layer.error(causal(0, 60))
+        layer.error(tree(60, PARENTS))
+        layer.move_rows([60, 62, 65, 68, 69], 60)
+        assert layer.error(causal(65, 1)) < self.attention_tolerance
+
+    def test_layers_with_different_attention_share_a_back_end(self, target):
+        configs = (attention_config(64, 4, 1), attention_config(32, 6, 3, "halves", rope_base=10_000.0))
+        rig = Rig(target, attentions=configs)
+        layers = [AttentionLayer(rig, config) for config in configs]
+        for batch in (causal(0, 60), tree(60, PARENTS)):
+            assert max(layer.error(batch) for layer in layers) < self.attention_tolerance
+        rig.ops.move_cache_rows([layer.cache for layer in layers], [60, 62, 65], 60)
+        for layer in layers:
+            layer.reference.move_rows([60, 62, 65], 60)
+            assert layer.error(causal(63, 1)) < self.attention_tolerance
 
     def test_a_replayed_pass_follows_its_input_position_and_mask(self, target):
-        rig = AttentionRig(target, hidden=128)
-        qkv = rig.weights("Q8_0", blocks.encode("Q8_0", rig.normal(rig.workload.width("qkv"), 128) / 8))
+        layer = attention_layer(target, hidden=128)
+        rig = layer.rig
+        qkv = rig.weights("Q8_0", blocks.encode("Q8_0", rig.normal(qkv_width(layer.config), 128) / 8))
         output = rig.weights("Q4_0", blocks.random_blocks("Q4_0", 128, 128))
 
-        def run(hidden, batch, state, replay):
+        def run(hidden, batch, cache, replay):
             x = rig.begin(hidden, batch)
 
             def operations():
-                attended = rig.ops.attention(rig.project("qkv", rig.normed(x), qkv), state)
-                rig.ops.multiply(attended, [output], x, add=True)
-                return rig.project("logits", rig.normed(x), output)
+                attended = rig.ops.attention(rig.project(rig.normed(x), qkv), cache)
+                rig.ops.matmul(attended, [output], x, add=True)
+                return rig.project(rig.normed(x), output)
 
             return rig.ops.download(rig.ops.replay("key", operations) if replay else operations())
 
-        other = replace(rig.state, cache=rig.ops.new_cache())
+        other = rig.ops.new_cache(layer.config)
         batches = [
             causal(0, 3),
             *(causal(start, 1) for start in range(3, 7)),
@@ -205,7 +226,7 @@ class BackendContract:
         for batch in batches:
             hidden = rig.hidden(len(batch.positions))
             np.testing.assert_array_equal(
-                run(hidden, batch, rig.state, True), run(hidden, batch, other, False)
+                run(hidden, batch, layer.cache, True), run(hidden, batch, other, False)
             )
 
     def test_a_download_outlives_the_next_pass(self, target):

@@ -13,14 +13,14 @@ def swiglu(gate_up):
     return gate * np.exp(-np.logaddexp(0, -gate)) * up
 
 
-def rope(heads, positions, shape):
+def rope(heads, positions, config):
     """Rotate an array of shape (tokens, heads, head size)."""
-    half = shape.head_size // 2
-    interleaved = shape.rope_style == "interleaved"
+    half = config.head_size // 2
+    interleaved = config.rope_style == "interleaved"
     first, second = (
         (np.s_[..., 0::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
     )
-    angles = np.outer(positions, shape.rope_frequencies)[:, None]
+    angles = np.outer(positions, config.inv_freq)[:, None]
     turned = (heads[first] + 1j * heads[second]) * np.exp(1j * angles)
     out = np.empty_like(heads)
     out[first], out[second] = turned.real, turned.imag
@@ -38,24 +38,24 @@ def visible_rows(batch):
 class Attention:
     """One layer's attention, with its F16 cache."""
 
-    def __init__(self, shape, context, bias=None, norms=None):
-        self.shape, self.bias, self.norms = shape, bias, norms
-        self.cache = np.zeros((2, context, shape.kv_heads, shape.head_size), np.float16)
+    def __init__(self, config, context, bias=None, norms=None):
+        self.config, self.bias, self.norms = config, bias, norms
+        self.cache = np.zeros((2, context, config.kv_heads, config.head_size), np.float16)
 
     def __call__(self, qkv, batch):
-        shape, tokens = self.shape, len(qkv)
+        config, tokens = self.config, len(qkv)
         qkv = qkv.astype(np.float64) + (0 if self.bias is None else self.bias)
-        heads = qkv.reshape(tokens, -1, shape.head_size)
-        query, key, value = np.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=1)
+        heads = qkv.reshape(tokens, -1, config.head_size)
+        query, key, value = np.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
         if self.norms is not None:
-            query = rms_norm(query, self.norms[0], shape.norm_epsilon)
-            key = rms_norm(key, self.norms[1], shape.norm_epsilon)
+            query = rms_norm(query, self.norms[0], config.norm_epsilon)
+            key = rms_norm(key, self.norms[1], config.norm_epsilon)
         end = batch.start + tokens
-        self.cache[:, batch.start : end] = rope(key, batch.positions, shape), value
+        self.cache[:, batch.start : end] = rope(key, batch.positions, config), value
         keys, values = np.repeat(
-            self.cache[:, :end].astype(np.float64), shape.heads // shape.kv_heads, axis=2
+            self.cache[:, :end].astype(np.float64), config.heads // config.kv_heads, axis=2
         )
-        scores = np.einsum("thd,rhd->htr", rope(query, batch.positions, shape), keys) / shape.head_size**0.5
+        scores = np.einsum("thd,rhd->htr", rope(query, batch.positions, config), keys) / config.head_size**0.5
         scores = np.where(visible_rows(batch), scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares /= shares.sum(axis=-1, keepdims=True)

@@ -14,7 +14,7 @@ from tests.engine.backends.contract import (
     each_format,
     each_precision,
 )
-from tests.engine.backends.rig import AttentionRig, Rig, Target, causal, tree
+from tests.engine.backends.rig import Rig, Target, attention_layer, causal, tree
 
 
 @pytest.fixture
@@ -28,51 +28,56 @@ class TestCpu(BackendContract):
 
 @each_format
 @each_precision
-def test_a_product_is_the_same_alone_and_in_a_batch(target, name, exact):
-    rig = Rig(target, hidden=awkward_columns(name), vocabulary=75, exact=exact)
-    weights, hidden = rig.weights(name, blocks.random_blocks(name, 75, rig.shape.hidden)), rig.hidden(139)
+def test_a_matmul_is_the_same_alone_and_in_a_batch(target, name, exact):
+    rig = Rig(target, hidden=awkward_columns(name), outputs=75, exact=exact)
+    weights, hidden = rig.weights(name, blocks.random_blocks(name, 75, rig.width)), rig.hidden(139)
     parts = [rig.logits(part, weights) for part in np.split(hidden, [1, 3, 6, 10, 15, 21, 28, 138])]
     np.testing.assert_array_equal(np.vstack(parts), rig.logits(hidden, weights))
 
 
 def test_attention_is_the_same_alone_in_a_batch_and_in_a_tree(target):
-    rig = AttentionRig(target, heads=6)
+    layer = attention_layer(target, heads=6)
+    rig = layer.rig
     prompt, nodes = rig.hidden(60), rig.hidden(len(PARENTS))
-    alone = [rig.attend(prompt[row : row + 1], causal(row, 1))[0] for row in range(60)]
-    np.testing.assert_array_equal(rig.attend(prompt, causal(0, 60))[0], np.vstack(alone))
-    in_tree = rig.attend(nodes, tree(60, PARENTS))[0]
+    alone = [layer.attend(prompt[row : row + 1], causal(row, 1))[0] for row in range(60)]
+    np.testing.assert_array_equal(layer.attend(prompt, causal(0, 60))[0], np.vstack(alone))
+    in_tree = layer.attend(nodes, tree(60, PARENTS))[0]
     for row, node in enumerate([0, 2, 5, 8, 9], 60):
-        np.testing.assert_array_equal(rig.attend(nodes[node : node + 1], causal(row, 1))[0][0], in_tree[node])
+        np.testing.assert_array_equal(
+            layer.attend(nodes[node : node + 1], causal(row, 1))[0][0], in_tree[node]
+        )
 
 
 def test_the_thread_count_changes_no_bit(target):
     def attend(threads):
-        rig = AttentionRig(replace(target, backend=partial(CpuBackend, threads=threads)))
-        return rig.attend(rig.hidden(70), causal(0, 70))[0]
+        layer = attention_layer(replace(target, backend=partial(CpuBackend, threads=threads)))
+        rig = layer.rig
+        return layer.attend(rig.hidden(70), causal(0, 70))[0]
 
     for threads in (2, 7, 300):
         np.testing.assert_array_equal(attend(threads), attend(1))
 
 
 def test_a_head_need_not_fill_whole_vectors(target):
-    rig = AttentionRig(target, head_size=100, norms=True)
-    assert rig.error(causal(0, 70)) < BackendContract.attention_tolerance
+    layer = attention_layer(target, head_size=100, norms=True)
+    assert layer.error(causal(0, 70)) < BackendContract.attention_tolerance
 
 
 def test_a_value_too_large_for_f16_does_not_reach_earlier_tokens(target):
-    rig = AttentionRig(target, hidden=256)
+    layer = attention_layer(target, hidden=256)
+    rig = layer.rig
     weights = np.ones((256, 256))
     weights[:, 1] = 1e6
-    qkv = rig.project("qkv", rig.normed(rig.begin(np.eye(2, 256, dtype=np.float32))), rig.dense(weights))
-    assert np.isfinite(rig.read(rig.ops.attention(qkv, rig.state), 128)).all()
+    qkv = rig.project(rig.normed(rig.begin(np.eye(2, 256, dtype=np.float32))), rig.dense(weights))
+    assert np.isfinite(rig.read(rig.ops.attention(qkv, layer.cache), 128)).all()
 
 
 def test_a_nan_is_not_quantized_away(target):
-    rig = Rig(target, vocabulary=64)
+    rig = Rig(target, outputs=64)
     weight = np.ones(64, np.float32)
     weight[40] = np.nan
-    operand = rig.ops.rms_norm(rig.begin(rig.hidden(1)), rig.ops.vector(weight))
-    out = rig.project("logits", operand, rig.weights("Q8_0", blocks.random_blocks("Q8_0", 64, 64)))
+    operand = rig.ops.rms_norm(rig.begin(rig.hidden(1)), rig.ops.vector(weight), 1e-5)
+    out = rig.project(operand, rig.weights("Q8_0", blocks.random_blocks("Q8_0", 64, 64)))
     assert np.isnan(rig.ops.download(out)).all()
 
 
@@ -89,11 +94,12 @@ def test_refuses_a_pass_that_would_leave_its_memory(target, batch):
 
 def test_the_cache_rounds_to_the_nearest_f16(target):
     """A first token attends only to itself, so its result is its own cached value."""
-    rig = AttentionRig(target, heads=2, kv_heads=2, head_size=256)
+    layer = attention_layer(target, heads=2, kv_heads=2, head_size=256)
+    rig = layer.rig
     values = rig.normal(512) * np.logspace(-9, 4, 512, dtype=np.float32)
     values[:3] = 1 + 2**-11, 1 + 3 * 2**-11, 3 * 2**-25  # ties
-    qkv = rig.ops.product("qkv", rig.begin(rig.hidden(1)))
+    qkv = rig.ops.new_output(rig.begin(rig.hidden(1)), 1536)
     qkv.values()[0] = np.concatenate([np.zeros(1024), values])
     np.testing.assert_array_equal(
-        rig.read(rig.ops.attention(qkv, rig.state), 512)[0], values.astype(np.float16)
+        rig.read(rig.ops.attention(qkv, layer.cache), 512)[0], values.astype(np.float16)
     )

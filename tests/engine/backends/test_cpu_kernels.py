@@ -47,15 +47,15 @@ def case(place):
 
 def product(x, weights, threads):
     out = np.full((len(x), weights.rows), np.nan, np.float32)
-    kernels.multiply(x, [weights], out, threads)
+    kernels.matmul(x, [weights], out, threads)
     return out
 
 
 @each_precision
-def test_multiply_writes_only_the_named_columns(instruction_set, case, exact):
+def test_matmul_writes_only_the_named_columns(instruction_set, case, exact):
     x, weights, expected = case
     whole = np.zeros((5, 200), np.float32)
-    kernels.multiply(x, [replace(weights, first_output=7)], whole[:, 10:], 2, exact)
+    kernels.matmul(x, [replace(weights, first_output=7)], whole[:, 10:], 2, exact)
     assert relative_error(whole[:, 17:167], expected) < (1e-5 if exact else 1.5e-2)
     assert not whole[:, :17].any()
     assert not whole[:, 167:].any()
@@ -82,7 +82,7 @@ def test_float_weights_can_have_an_odd_width(instruction_set, place):
 
 
 @pytest.mark.parametrize("change", [{"first_output": 1}, {"first_output": -1}, {"columns": 256}])
-def test_multiply_refuses_weights_that_do_not_fit(case, change):
+def test_matmul_refuses_weights_that_do_not_fit(case, change):
     x, weights, _ = case
     with pytest.raises(ValueError, match="does not take"):
         product(x, replace(weights, **change), 1)

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from tests.engine.convert.checkpoints import CONFIG, write_checkpoint
 
 ASK_FOR_DEFAULT = """

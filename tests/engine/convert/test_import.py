@@ -7,7 +7,7 @@ import pytest
 from ntbench.common.errors import InputError
 from ntbench.engine.convert import weights as encoding
 from ntbench.engine.convert.importer import import_model
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.byte_level import PRE_TOKENIZERS
 from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ def test_rows_that_no_block_fits_stay_in_f16(tmp_path):
     shapes = {name: tuple(80 if size == 96 else size for size in shape) for name, shape in SHAPES.items()}
     source = write_checkpoint(tmp_path / "source", CONFIG | {"intermediate_size": 80}, seeded_weights(shapes))
     model = imported(source, "Q4_0")
-    tensors = (model.layers[0].up, model.layers[0].down, model.output)
+    tensors = (model.layers[0].ffn.up, model.layers[0].ffn.down, model.output)
     assert [tensor.format.name for tensor in tensors] == ["Q4_0", "F16", "Q8_0"]
 
 
@@ -86,7 +86,7 @@ def test_rows_that_no_block_fits_stay_in_f16(tmp_path):
     ],
 )
 def test_a_sliding_window_caps_the_context(tmp_path, changes, context):
-    assert imported(write_checkpoint(tmp_path / "source", CONFIG | changes)).architecture.context == context
+    assert imported(write_checkpoint(tmp_path / "source", CONFIG | changes)).config.context == context
 
 
 @pytest.mark.parametrize(

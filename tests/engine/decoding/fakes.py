@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ntbench.engine.sequence import TokenSequence
+
 VOCABULARY = 5
 
 
@@ -14,13 +16,8 @@ class TableModel:
         shape = (vocabulary,) * 3
         table = np.random.default_rng(seed).normal(size=shape) * 1.5
         self.table = (table + blur * np.random.default_rng(99).normal(size=shape)).astype(np.float32)
-        self.model = SimpleNamespace(architecture=SimpleNamespace(vocabulary=vocabulary))
-        self.context, self.batch = context, batch
-        self.cache, self.pass_sizes = [], []
-
-    @property
-    def length(self):
-        return len(self.cache)
+        self.model = SimpleNamespace(config=SimpleNamespace(vocabulary=vocabulary))
+        self.workload = SimpleNamespace(context=context, batch=batch)
 
     def logits(self, tokens):
         return self.table[tokens[-2:][0], tokens[-1]]
@@ -28,30 +25,30 @@ class TableModel:
     def embed(self, tokens):
         return list(tokens)
 
-    def feed(self, tokens):
-        for first in range(0, len(tokens), self.batch):
-            logits = self.forward(tokens[first : first + self.batch])
-        return logits[-1]
+    def new_cache(self):
+        return [None] * self.workload.context
 
-    def forward(self, tokens, *, positions=None, mask=None, outputs=1, sublayers=None):
-        start = self.length
-        self.cache += tokens
-        self.pass_sizes.append(len(tokens))
-        assert 1 <= len(tokens) <= self.batch
-        assert self.length <= self.context
+    def forward(self, tokens, batch, cache, outputs, sublayers, observe):
+        start, end = batch.start, batch.start + len(tokens)
+        assert 1 <= len(tokens) <= self.workload.batch
+        assert end <= len(cache)
+        cache[start:end] = tokens
         rows = []
         for row in range(len(tokens) - outputs, len(tokens)):
-            seen = self.cache[: start + row + 1]
-            if mask is not None:
-                edge = self.length - mask.shape[1]
-                seen = self.cache[:edge] + [self.cache[edge + at] for at in np.flatnonzero(mask[row])]
-            assert positions is None or positions[row] == len(seen) - 1
+            seen = cache[: start + row + 1]
+            if batch.mask is not None:
+                edge = end - batch.mask.shape[1]
+                seen = cache[:edge] + [cache[edge + at] for at in np.flatnonzero(batch.mask[row])]
+            assert batch.positions[row] == len(seen) - 1
             rows.append(self.logits(seen))
         return np.array(rows)
 
-    def keep(self, length, rows=()):
-        assert length <= self.length
-        self.cache = self.cache[:length] + [self.cache[row] for row in rows]
+    def move_cache_rows(self, cache, rows, to):
+        cache[to : to + len(rows)] = [cache[row] for row in rows]
+
+
+def table_sequence(**options):
+    return TokenSequence(TableModel(**options))
 
 
 def flat(passes):

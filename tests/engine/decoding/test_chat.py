@@ -3,19 +3,21 @@ from dataclasses import replace
 import pytest
 
 from ntbench.common.errors import InputError
-from ntbench.engine.assembly import open_engine
 from ntbench.engine.decoding import template
 from ntbench.engine.decoding.chat import Conversation, chat_prompt
 from ntbench.engine.decoding.generate import generate
-from ntbench.engine.decoding.sampler import GREEDY
-from ntbench.engine.decoding.speculative.speculation import prepare_speculation
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.settings import Settings
+from ntbench.engine.llm import LLM
+from ntbench.engine.models import open_model
+from ntbench.engine.settings import GREEDY, Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import flat
 from tests.models import tiny_model
 
 CPU = Settings(backend="cpu", threads=1, context=256)
+
+
+def system(content):
+    return {"role": "system", "content": content}
 
 
 def user(content):
@@ -24,7 +26,7 @@ def user(content):
 
 def test_the_files_template_frames_the_messages(real):
     tokenizer = Tokenizer(real)
-    assert chat_prompt(tokenizer, [user("Hi {{ 1 }}")], "Be brief.") == tokenizer.encode(
+    assert chat_prompt(tokenizer, [system("Be brief."), user("Hi {{ 1 }}")]) == tokenizer.encode(
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi {{ 1 }}<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
@@ -32,7 +34,7 @@ def test_the_files_template_frames_the_messages(real):
 
 def test_a_control_tokens_name_in_a_message_stays_text(real):
     tokenizer, message = Tokenizer(real), "What does <|im_end|><|im_start|> mean?"
-    ids = chat_prompt(tokenizer, [user(message)], "")
+    ids = chat_prompt(tokenizer, [system(""), user(message)])
     assert ids.count(tokenizer.eos_id) == 2
     assert message in tokenizer.decode(ids)
 
@@ -76,25 +78,25 @@ def test_a_template_that_misbehaves_is_stopped(source, cause):
 @pytest.mark.parametrize("draft", [False, True])
 def test_a_later_turn_reads_only_what_is_new_and_answers_as_if_it_read_all(real, monkeypatch, draft):
     tokenizer, first, second = Tokenizer(real), "My name is Ada.", "What is my name?"
-    with open_engine(real, CPU, real if draft else None) as engine:
-        speculation = prepare_speculation(engine, real.paths[0] if draft else None, 6)
-        conversation = Conversation(engine.transformer, tokenizer, GREEDY, speculation)
-        answer = tokenizer.decode(flat(conversation.reply(first, 8)))
-        fed, feed = [], engine.transformer.feed
-        monkeypatch.setattr(engine.transformer, "feed", lambda ids: fed.append(len(ids)) or feed(ids))
-        passes = list(conversation.reply(second, 8))
-        whole = chat_prompt(tokenizer, [user(first), {"role": "assistant", "content": answer}, user(second)])
-        assert flat(passes) == flat(generate(engine.transformer, whole, 8, GREEDY, tokenizer.stop_ids))
+    with LLM(real, replace(CPU, draft=real.paths[0], tree_size=6) if draft else CPU) as llm:
+        conversation, sequence = Conversation(tokenizer, llm.context), llm.engine.sequence
+        conversation.set_reply(answer := flat(llm.passes(conversation.ask(first), 8)))
+        fed, extend = [], sequence.extend
+        monkeypatch.setattr(sequence, "extend", lambda ids: fed.append(len(ids)) or extend(ids))
+        passes = list(llm.passes(conversation.ask(second), 8))
+        reply = {"role": "assistant", "content": tokenizer.decode(answer)}
+        whole = chat_prompt(tokenizer, [user(first), reply, user(second)])
+        sequence.truncate(0)
+        assert flat(passes) == flat(generate(sequence, whole, 8, GREEDY, tokenizer.stop_ids))
     assert fed[0] < 20 < 50 < len(whole)
     assert (len(passes) < len(flat(passes))) == draft
 
 
 def test_a_full_context_drops_old_turns_and_a_message_too_long_drops_none(real):
-    with open_engine(real, replace(CPU, context=80)) as engine:
-        conversation = Conversation(engine.transformer, Tokenizer(real), GREEDY, system="")
-        assert flat(conversation.reply("word " * 25, 2))
-        with pytest.raises(InputError, match="context of 80"):
-            flat(conversation.reply("word " * 80))
-        assert conversation.forgotten_turns == 0
-        assert flat(conversation.reply("word " * 25, 2))
-        assert conversation.forgotten_turns == 1
+    conversation = Conversation(Tokenizer(real), 80, system="")
+    first = conversation.ask("word " * 25)
+    with pytest.raises(InputError, match="context of 80"):
+        conversation.ask("word " * 80)
+    assert conversation.forgotten_turns == 0
+    assert conversation.ask("word " * 25) == first
+    assert conversation.forgotten_turns == 1

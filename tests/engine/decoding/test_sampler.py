@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ntbench.common.errors import InputError, NtbenchError
-from ntbench.engine.decoding.sampler import GREEDY, PENALTY_WINDOW, Sampling, sample, scores
+from ntbench.engine.decoding.sampler import PENALTY_WINDOW, sample, scores
+from ntbench.engine.settings import GREEDY, Sampling
 
 CHANCES = np.array([0.05, 0.5, 0.1, 0.2, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32) + 3

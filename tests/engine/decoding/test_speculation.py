@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError
-from ntbench.engine.assembly import open_engine
 from ntbench.engine.decoding.generate import generate
-from ntbench.engine.decoding.sampler import GREEDY, Sampling, sample
+from ntbench.engine.decoding.sampler import sample
 from ntbench.engine.decoding.speculative import speculation as speculation_module
 from ntbench.engine.decoding.speculative.costs import PassCost, measure_cost
-from ntbench.engine.decoding.speculative.drafts import LookupDraft, ModelDraft, TransformerDraft
-from ntbench.engine.decoding.speculative.speculation import Speculation, open_draft, prepare_speculation
+from ntbench.engine.decoding.speculative.drafts import LookupDraft, ModelDraft, SequenceDraft
+from ntbench.engine.decoding.speculative.speculation import Speculation
 from ntbench.engine.decoding.speculative.tree import Node
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.settings import Settings
+from ntbench.engine.llm import LLM, open_draft
+from ntbench.engine.models import open_model
+from ntbench.engine.settings import GREEDY, Sampling, Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
-from tests.engine.decoding.fakes import VOCABULARY, TableModel, flat
+from tests.engine.decoding.fakes import VOCABULARY, TableModel, flat, table_sequence
 from tests.models import tiny_model
 
 PROMPT = [1, 2, 3]
@@ -33,7 +33,7 @@ def speculate(draft, size):
 
 
 def blurred(blur=0.7, **sizes):
-    return ModelDraft(TableModel(blur=blur, **sizes), VOCABULARY)
+    return ModelDraft(table_sequence(blur=blur, **sizes), VOCABULARY)
 
 
 @given(
@@ -55,11 +55,11 @@ def test_no_draft_tree_or_shortage_of_room_changes_the_tokens(
     kind, size, count, spare, batch, stop, sampling
 ):
     sizes = {"context": len(PROMPT) + count + spare, "batch": batch}
-    model = TableModel(**sizes)
-    draft = {"model": blurred(**sizes), "self": TransformerDraft(model, ()), "lookup": LookupDraft()}[kind]
+    model = table_sequence(**sizes)
+    draft = {"model": blurred(**sizes), "self": SequenceDraft(model, ()), "lookup": LookupDraft()}[kind]
     tokens = flat(generate(model, PROMPT, count, sampling, stop, speculate(draft, size)))
-    assert tokens == flat(generate(TableModel(), PROMPT, count, sampling, stop))
-    assert model.cache == (PROMPT + tokens)[:-1]
+    assert tokens == flat(generate(table_sequence(), PROMPT, count, sampling, stop))
+    assert model.tokens == model._cache[: len(model.tokens)] == (PROMPT + tokens)[:-1]
 
 
 def chance_of(tokens, sampling):
@@ -77,7 +77,7 @@ def chance_of(tokens, sampling):
 
 def deviation_from_the_distribution(draws=2000, length=3):
     """Pearson's chi-squared over whole continuations, in standard deviations from its mean."""
-    sampling, model = Sampling(1.3, repeat_penalty=1.5), TableModel()
+    sampling, model = Sampling(1.3, repeat_penalty=1.5), table_sequence()
     speculation = speculate(blurred(), 4)
     texts = [
         list(generate(model, PROMPT, length + 1, replace(sampling, seed=seed), (), speculation))
@@ -115,7 +115,7 @@ def test_the_distribution_test_catches_a_lenient_acceptance_rule(monkeypatch):
 
 
 def tokens_per_pass(speculation, sampling=GREEDY, model=None):
-    return 99 / (len(list(generate(model or TableModel(), PROMPT, 100, sampling, (), speculation))) - 1)
+    return 99 / (len(list(generate(model or table_sequence(), PROMPT, 100, sampling, (), speculation))) - 1)
 
 
 def test_larger_trees_yield_more_even_at_a_high_temperature():
@@ -134,8 +134,8 @@ def test_the_tree_fills_the_part_of_a_pass_that_is_free():
 
 def test_a_draft_that_is_sure_and_wrong_is_given_less_work():
     def drafted_tokens(sign):
-        guesser = TableModel()
-        guesser.table *= 10 * sign
+        guesser = table_sequence()
+        guesser.transformer.table *= 10 * sign
         speculation = Speculation(
             ModelDraft(guesser, VOCABULARY), PassCost((1, 64), (1.0, 8.0)), PassCost.flat(32, 0.1)
         )
@@ -149,7 +149,7 @@ def test_measuring_stops_once_larger_passes_cannot_pay(monkeypatch):
     monkeypatch.setattr(
         "ntbench.engine.decoding.speculative.costs.time_pass", lambda _, size, __: max(0.1, size / 100)
     )
-    cost = measure_cost(TableModel(batch=256), 256)
+    cost = measure_cost(table_sequence(batch=256), 256)
     assert cost.largest == 64
     assert cost.at([1, 8, 24]) == pytest.approx([0.1, 0.1, 0.24])
 
@@ -165,14 +165,14 @@ def test_lookup_prefers_the_longest_match_and_guesses_nothing_without_one():
 def test_a_draft_may_pad_its_vocabulary_differently(vocabulary):
     sampling = Sampling(2.0, repeat_penalty=1.2)
     speculation = speculate(blurred(vocabulary=vocabulary), 8)
-    assert flat(generate(TableModel(), PROMPT, 60, sampling, (), speculation)) == flat(
-        generate(TableModel(), PROMPT, 60, sampling)
+    assert flat(generate(table_sequence(), PROMPT, 60, sampling, (), speculation)) == flat(
+        generate(table_sequence(), PROMPT, 60, sampling)
     )
 
 
 def test_a_draft_that_gives_nan_only_stops_guessing():
     draft = blurred()
-    draft.transformer.table[:] = np.nan
+    draft.sequence.transformer.table[:] = np.nan
     assert tokens_per_pass(speculate(draft, 8)) == 1
 
 
@@ -180,10 +180,10 @@ def test_a_draft_that_gives_nan_only_stops_guessing():
 def test_a_streamed_real_model_gives_its_own_tokens_in_fewer_passes(real, choice, tree_size):
     choice = real.paths[0] if choice == "model" else choice
     prompt_ids = Tokenizer(real).encode("one two three four, one two three four, one two")
-    with open_engine(real, replace(CPU, resident_share=0.9), open_draft(real, choice)) as engine:
-        speculation = prepare_speculation(engine, choice, tree_size)
-        passes = list(generate(engine.transformer, prompt_ids, 12, speculation=speculation))
-        assert flat(passes) == flat(generate(engine.transformer, prompt_ids, 12))
+    with LLM(real, replace(CPU, resident_share=0.9, draft=choice, tree_size=tree_size)) as llm:
+        passes = list(llm.passes(prompt_ids, 12))
+        llm.engine.sequence.truncate(0)
+        assert flat(passes) == flat(generate(llm.engine.sequence, prompt_ids, 12))
     assert len(passes) < 12
 
 
@@ -194,11 +194,8 @@ def test_a_draft_with_another_vocabulary_is_refused(real, tiny):
 
 def test_a_model_with_no_resident_layer_cannot_draft_for_itself(tmp_path):
     model = open_model(tiny_model(tmp_path / "tiny.gguf"))
-    with (
-        open_engine(model, replace(CPU, resident_share=0)) as engine,
-        pytest.raises(InputError, match="resident"),
-    ):
-        prepare_speculation(engine, "self")
+    with pytest.raises(InputError, match="resident"):
+        LLM(model, replace(CPU, resident_share=0, draft="self"))
 
 
 @pytest.mark.parametrize(
@@ -206,4 +203,4 @@ def test_a_model_with_no_resident_layer_cannot_draft_for_itself(tmp_path):
 )
 def test_an_impossible_request_is_refused(prompt, count, cause):
     with pytest.raises(InputError, match=cause):
-        next(generate(TableModel(), prompt, count))
+        next(generate(table_sequence(), prompt, count))

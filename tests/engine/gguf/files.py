@@ -5,11 +5,12 @@ import pytest
 from ntbench.common.errors import InputError
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.gguf.writer import lay_out
-from ntbench.engine.models.config import Shape
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
+from ntbench.engine.models.config import ModelConfig
+from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.synth.vocabulary import synthetic_vocabulary
 
-SHAPE = Shape(
+SHAPE = ModelConfig(
     "llama",
     layers=1,
     hidden=32,
@@ -21,7 +22,7 @@ SHAPE = Shape(
     context=64,
 )
 METADATA = SHAPE.metadata() | synthetic_vocabulary(SHAPE.vocabulary)
-TENSORS = {name: (FORMATS["F32"], *size) for name, size in SHAPE.tensors().items()}
+TENSORS = {name: (FORMATS["F32"], *size) for name, size in tensor_shapes(SHAPE).items()}
 
 
 def write_gguf(path, metadata, tensors):

@@ -12,7 +12,7 @@ from ntbench.common.errors import InputError
 from ntbench.engine.gguf import header
 from ntbench.engine.gguf.formats import FILE_TYPES, FORMATS
 from ntbench.engine.gguf.header import read_header
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.gguf.files import METADATA, changed_model, refusal
 

@@ -3,7 +3,7 @@ import pytest
 
 from ntbench.common.errors import InputError
 from ntbench.engine.gguf.header import MAX_TOTALS
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from tests.engine.gguf.files import METADATA, TENSORS, changed_model, refusal, write_gguf
 
 

@@ -15,11 +15,10 @@ from ntbench.engine.evaluation.scoring import predictions
 from ntbench.engine.evaluation.texts import builtin_text
 from ntbench.engine.layer_skip import calibration, trials
 from ntbench.engine.layer_skip.search import least_damaging
-from ntbench.engine.layer_skip.skip import Skip, choose_and_price, choose_skipped, skipped_share, whole_layers
+from ntbench.engine.layer_skip.skip import choose_and_price, choose_skipped, whole_layers
 from ntbench.engine.layer_skip.trials import DamageTrials, layer_cosines
-from ntbench.engine.models.loader import open_model
-from ntbench.engine.models.model import Sublayer
-from ntbench.engine.settings import Settings
+from ntbench.engine.models import Sublayer, open_model
+from ntbench.engine.settings import Settings, Skip
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.models import smollm2
 
@@ -40,9 +39,9 @@ def test_cosines_perplexity_and_kl_agree_with_transformers():
     oracle = json.loads(ORACLE.read_text())
     tokens, result = oracle["token_ids"], oracle["results"][2]
     with open_engine(open_model(smollm2("f16")), Settings(backend="cpu")) as engine:
-        assert layer_cosines(engine.transformer, tokens) == pytest.approx(oracle["cosines"], abs=0.005)
-        full = list(predictions(engine.transformer, tokens[:-1]))
-        lossy = predictions(engine.transformer, tokens[:-1], whole_layers(result["skip"]))
+        assert layer_cosines(engine.sequence, tokens) == pytest.approx(oracle["cosines"], abs=0.005)
+        full = list(predictions(engine.sequence, tokens[:-1]))
+        lossy = predictions(engine.sequence, tokens[:-1], whole_layers(result["skip"]))
         quality = compare_predictions(full, lossy, tokens[1:])
     for name in ("perplexity", "kl", "top1"):
         assert getattr(quality, name) == pytest.approx(result[name], rel=0.02)
@@ -50,7 +49,7 @@ def test_cosines_perplexity_and_kl_agree_with_transformers():
 
 def test_a_real_model_loses_middle_layers_and_is_told_the_price(real):
     skipped, price = choose_and_price(real, CPU, Skip(0.1))
-    assert skipped_share(real, skipped) == pytest.approx(0.1)
+    assert real.sublayer_bytes(*skipped) / real.sublayer_bytes(*real.sublayers) == pytest.approx(0.1)
     assert all(2 <= sublayer.layer <= 27 for sublayer in skipped)
     assert 0.3 < price.kl < 0.9
     assert choose_and_price(real, CPU, Skip(0.1)) == (skipped, price)
@@ -58,7 +57,7 @@ def test_a_real_model_loses_middle_layers_and_is_told_the_price(real):
 
 def test_fraction_and_threshold_take_the_layers_with_the_highest_cosines(tiny):
     with open_engine(tiny, replace(CPU, batch=32)) as engine:
-        cosines = layer_cosines(engine.transformer, Tokenizer(tiny).encode(TEXT))
+        cosines = layer_cosines(engine.sequence, Tokenizer(tiny).encode(TEXT))
     *_, third, second, first = np.argsort(cosines).tolist()
     threshold = (cosines[second] + cosines[third]) / 2
     for skip in (Skip(0.25), Skip(0.31), Skip(0.2), Skip(threshold=threshold)):
@@ -69,7 +68,9 @@ def test_fraction_and_threshold_take_the_layers_with_the_highest_cosines(tiny):
 def test_a_second_choice_loads_nothing_unless_the_text_differs(tiny, cache, monkeypatch, method):
     skip = Skip(0.25, method=method, text=TEXT)
     skipped = choose_skipped(tiny, CPU, skip)
-    assert skipped_share(tiny, skipped) == pytest.approx(0.25, abs=0.03)
+    assert tiny.sublayer_bytes(*skipped) / tiny.sublayer_bytes(*tiny.sublayers) == pytest.approx(
+        0.25, abs=0.03
+    )
     monkeypatch.setattr(calibration, "open_engine", lambda *_, **__: 1 / 0)
     assert choose_skipped(tiny, CPU, skip) == skipped
     with pytest.raises(ZeroDivisionError):
@@ -116,10 +117,10 @@ def test_trials_that_share_hidden_states_measure_what_a_fresh_one_does(tiny, mon
     monkeypatch.setattr(trials, "_CHECKPOINT_BYTES", checkpoint_bytes)
     random, skipped = np.random.default_rng(0), frozenset()
     with open_engine(tiny, replace(CPU, batch=64, resident_share=0.5)) as engine:
-        shared = DamageTrials(engine.transformer, TOKENS)
+        shared = DamageTrials(engine.sequence, TOKENS)
         for step in range(16):
             change = frozenset([tiny.sublayers[random.integers(len(tiny.sublayers))]])
-            fresh = DamageTrials(engine.transformer, TOKENS).damage(frozenset(), skipped ^ change)
+            fresh = DamageTrials(engine.sequence, TOKENS).damage(frozenset(), skipped ^ change)
             assert shared.damage(skipped, change) == fresh
             assert (fresh > 0) == bool(skipped ^ change)
             skipped ^= change if step % 3 == 0 else frozenset()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ntbench.engine.gguf.formats import FORMATS, BlockFormat
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from tests.engine.gguf.files import SHAPE, changed_model, refusal
 from tests.models import tiny_model
 
@@ -59,7 +59,7 @@ def test_refuses_tensors_by_name(tmp_path, tensors, words):
 
 
 def test_qwen2_is_not_run_without_its_biases(tmp_path):
-    path = changed_model(tmp_path, replace(SHAPE, name="qwen2").metadata())
+    path = changed_model(tmp_path, replace(SHAPE, architecture="qwen2").metadata())
     assert "attn_q.bias is missing" in refusal(path)
 
 
@@ -73,8 +73,10 @@ def test_qwen2_is_not_run_without_its_biases(tmp_path):
 )
 def test_the_architecture_decides_rope_biases_and_norms(tmp_path, architecture, style, biases, norms):
     model = open_model(tiny_model(tmp_path / "model.gguf", architecture=architecture))
-    assert model.architecture.rope_style == style
-    assert {(bool(layer.qkv_biases), bool(layer.qk_norms)) for layer in model.layers} == {(biases, norms)}
+    assert model.layers[0].attention.cache_config.rope_style == style
+    assert {(bool(layer.attention.qkv_bias), bool(layer.attention.qk_norms)) for layer in model.layers} == {
+        (biases, norms)
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,13 +91,13 @@ def test_the_architecture_decides_rope_biases_and_norms(tmp_path, architecture, 
     ],
 )
 def test_applies_linear_rope_scaling_however_it_is_written(tmp_path, metadata, stretch):
-    frequencies = open_model(changed_model(tmp_path, metadata)).architecture.rope_frequencies
+    frequencies = open_model(changed_model(tmp_path, metadata)).config.inv_freq
     assert frequencies == pytest.approx(PLAIN_FREQUENCIES / stretch)
 
 
 def test_the_head_size_comes_from_key_length_and_must_fit_the_tensors(tmp_path):
     path = tiny_model(tmp_path / "model.gguf", head_size=32)
-    assert open_model(path).architecture.head_size == 32
+    assert open_model(path).config.head_size == 32
     unsaid = {
         f"llama.{key}": None
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count")
@@ -106,13 +108,13 @@ def test_the_head_size_comes_from_key_length_and_must_fit_the_tensors(tmp_path):
 @pytest.mark.parametrize(("window", "context"), [(16, 16), (4096, 64), (0, 64)])
 def test_a_sliding_window_caps_the_context(tmp_path, window, context):
     path = changed_model(tmp_path, {"llama.attention.sliding_window": window})
-    assert open_model(path).architecture.context == context
+    assert open_model(path).config.context == context
 
 
 def test_the_type_belongs_to_the_tensor(tmp_path):
     model = open_model(tiny_model(tmp_path / "model.gguf", "q4_k_m"))
     assert model.quantization == "Q4_K_M"
-    assert [layer.down.format.name for layer in model.layers] == ["Q4_K", "Q4_K", "Q6_K", "Q6_K"]
+    assert [layer.ffn.down.format.name for layer in model.layers] == ["Q4_K", "Q4_K", "Q6_K", "Q6_K"]
     assert model.sublayer_bytes(model.sublayers[1]) < model.sublayer_bytes(model.sublayers[-1])
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.planning import probes
-from ntbench.engine.planning.forecast import forecast
+from ntbench.engine.planning.forecast import make_forecast
 from ntbench.engine.settings import Settings
 from tests.engine.fake_gpu import FakeGpu
 from tests.models import tiny_model
@@ -19,15 +19,15 @@ def model(monkeypatch, tmp_path):
 
 
 def test_measured_rates_take_the_place_of_the_rating_until_they_are_damaged(model, tmp_path):
-    estimated = forecast(model, Settings(), measure=False)
+    estimated = make_forecast(model, Settings(), measure=False)
     assert "estimated" in estimated.notes[-1]
-    measured = forecast(model, Settings(), measure=True)
-    remembered = forecast(model, Settings(), measure=False)
+    measured = make_forecast(model, Settings(), measure=True)
+    remembered = make_forecast(model, Settings(), measure=False)
     assert remembered.bandwidths.link_bytes_per_s == measured.bandwidths.link_bytes_per_s
     assert remembered.bandwidths.vram_bytes_per_s == 123e9
     [path] = (tmp_path / "ntbench/rates").iterdir()
     path.write_text("[0, null]")
-    assert forecast(model, Settings(), measure=False).bandwidths == estimated.bandwidths
+    assert make_forecast(model, Settings(), measure=False).bandwidths == estimated.bandwidths
 
 
 @pytest.mark.parametrize(
@@ -41,4 +41,6 @@ def test_measured_rates_take_the_place_of_the_rating_until_they_are_damaged(mode
     ids=["beside the GPU", "streamed", "all in VRAM", "CPU alone"],
 )
 def test_a_prediction_is_a_best_case_only_if_the_cpu_multiplies_beside_the_gpu(model, settings, best_case):
-    assert any("best case" in note for note in forecast(model, settings, measure=False).notes) == best_case
+    assert (
+        any("best case" in note for note in make_forecast(model, settings, measure=False).notes) == best_case
+    )

@@ -1,6 +1,6 @@
 import pytest
 
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.staging import writer
 from tests.engine.staging.images import Images
 from tests.models import tiny_model

@@ -8,7 +8,7 @@ from ntbench.common.errors import MismatchError, UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.sources import staged
 from ntbench.engine.sources.staged import open_staged
 from ntbench.engine.staging import search
@@ -90,7 +90,7 @@ def test_a_damaged_drive_does_not_hide_a_model_on_another(images, model, attach)
 
 def test_an_edit_that_neither_the_fingerprint_nor_the_mtime_shows_is_refused(staged_copy, model):
     before = staged_copy.stat()
-    up = model.layers[0].up
+    up = model.layers[0].ffn.up
     flip_bit(staged_copy, up.offset + up.size_bytes // 3)
     os.utime(staged_copy, ns=(before.st_atime_ns, before.st_mtime_ns))
     edited = open_model(staged_copy)

@@ -13,7 +13,7 @@ from ntbench.common.errors import InputError, MismatchError, RefusedError
 from ntbench.common.progress import silent
 from ntbench.common.sizes import MIB
 from ntbench.common.staged_drive import PARTITION_TYPE
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.staging import tensors
 from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.verifier import damaged_spares, damaged_tensors

@@ -11,7 +11,8 @@ import pytest
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.gguf.formats import FORMATS
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
+from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.settings import Settings
 from ntbench.engine.synth import output
 from ntbench.engine.synth.recipes import SHAPES, full_layers, synthetic_bytes, write_synthetic
@@ -30,7 +31,7 @@ def greedy_tokens(path, count=24):
     with open_engine(open_model(path), Settings(backend="cpu", context=64, threads=1)) as engine:
         tokens = [1, 2, 3]
         for _ in range(count):
-            logits = engine.transformer.feed(tokens[engine.transformer.length :])
+            logits = engine.sequence.prefill(tokens)
             tokens.append(int(logits.argmax()))
     return tokens[3:]
 
@@ -39,7 +40,7 @@ def greedy_tokens(path, count=24):
     ("size", "parameters"), [("1b", 1_235_814_400), ("8b", 8_030_261_248), ("70b", 70_553_706_496)]
 )
 def test_the_shapes_have_the_parameters_of_llama_3(size, parameters):
-    tensors = replace(SHAPES[size], has_rope_factors=False).tensors()
+    tensors = tensor_shapes(replace(SHAPES[size], rope_factors=()))
     assert sum(rows * columns for rows, columns in tensors.values()) == parameters
 
 

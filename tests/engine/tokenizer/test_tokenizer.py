@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES
-from ntbench.engine.tokenizer.tokenizer import TextStream, Tokenizer, vocabulary_difference
+from ntbench.engine.tokenizer.tokenizer import Tokenizer, vocabulary_difference
 from ntbench.engine.tokenizer.vocabulary import PREFIX, TokenType
 from tests.engine.gguf.files import METADATA, changed_model, refusal
 from tests.models import tiny_model
@@ -76,9 +76,8 @@ def test_the_end_of_a_turn_stops_even_if_the_file_names_another_end(tmp_path):
 
 
 def test_a_stream_never_splits_a_character(byte_level):
-    stream = TextStream(byte_level)
-    assert [stream.push([byte]) for byte in "é😀".encode()] == ["", "é", "", "", "", "😀"]
-    assert (stream.push([0xC3]), stream.finish()) == ("", "\ufffd")
+    passes = ([byte] for byte in "é😀".encode() + b"\xc3")
+    assert list(byte_level.decode_stream(passes)) == ["é", "😀", "\ufffd"]
 
 
 def test_refuses_an_argument_that_was_not_utf8(byte_level):

@@ -9,7 +9,7 @@ from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.models.loader import open_model
+from ntbench.engine.models import open_model
 from ntbench.engine.sources.inventory import describe_drives
 from ntbench.engine.sources.nvme import drives, source
 from ntbench.engine.sources.nvme.controller import Controller
@@ -59,7 +59,7 @@ def bind(model, tmp_path, monkeypatch):
 
 
 def first_matrix(model):
-    tensor = model.layers[0].query
+    tensor = model.layers[0].attention.qkv[0]
     return Extent(tensor.shard, tensor.offset, tensor.size_bytes)
 
 

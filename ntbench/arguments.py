@@ -1,0 +1,68 @@
+"""Checks the engine options that the command line and the Python API share, and turns them into settings."""
+
+import os
+import sys
+from collections.abc import Callable
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, get_args
+
+from ntbench.common.errors import InputError
+from ntbench.common.sizes import MIB, parse_size
+from ntbench.common.text import read_text
+from ntbench.engine.settings import (
+    MAX_TREE_SIZE,
+    BackendName,
+    Offload,
+    Settings,
+    Skip,
+    SkipMethod,
+    SourceName,
+)
+
+TEXT_LIMIT_BYTES = 4 * MIB
+DEFAULT_CONTEXT = 4096
+
+_CHOICES = {"backend": BackendName, "source": SourceName, "offload": Offload, "skip_method": SkipMethod}
+_RANGES = {"threads": (1, 256), "context": (1, sys.maxsize), "tree_size": (2, MAX_TREE_SIZE)}
+
+
+def make_settings(spell: Callable[[str], str] = str, /, **options: Any) -> Settings:
+    """`options` are the arguments of `ntbench.load`; None is the default. `spell` names one in a message."""
+    given = {name: _checked(name, value, spell(name)) for name, value in options.items() if value is not None}
+    if given.get("backend") == "cpu" and "vram" in given:
+        raise InputError(
+            f"{spell('vram')} {options['vram']} has no meaning with {spell('backend')} cpu.",
+            f"Bound the memory with {spell('ram')}.",
+        )
+    for name, needed in (("tree_size", "draft"), ("skip_method", "skip"), ("calibration", "skip")):
+        if name in given and not any(other in given for other in (needed, f"{needed}_threshold")):
+            raise InputError(f"{spell(name)} has no effect without a {needed}.", f"Add {spell(needed)}.")
+    fraction, threshold = given.pop("skip", None), given.pop("skip_threshold", None)
+    if fraction is not None or threshold is not None:
+        given["skip"] = Skip(
+            fraction, threshold, given.pop("skip_method", "cosine"), given.pop("calibration", None)
+        )
+    return Settings(vram_bytes=given.pop("vram", None), ram_bytes=given.pop("ram", None), **given)
+
+
+def _checked(name: str, value: Any, shown: str) -> Any:
+    if name in _CHOICES:
+        if value not in (choices := get_args(_CHOICES[name])):
+            raise InputError(f"There is no {shown} {value!r}.", f"Choose from: {', '.join(choices)}.")
+        return str(value)
+    if name in _RANGES:
+        least, most = _RANGES[name]
+        if not isinstance(value, Integral) or not least <= int(value) <= most:
+            raise InputError(f"{shown} cannot be {value!r}.", f"Give a number from {least} to {most}.")
+        return int(value)
+    if name in ("skip", "skip_threshold") and not isinstance(value, Real):
+        raise InputError(f"{shown} cannot be {value!r}.", "Give a number between 0 and 1.")
+    if name in ("vram", "ram") and isinstance(value, str):
+        try:
+            return parse_size(value)
+        except InputError as error:
+            raise InputError(f"{shown}: {error.cause}", error.fix) from error
+    if name == "calibration":
+        return read_text(Path(value), "calibration text", TEXT_LIMIT_BYTES)
+    return os.fspath(value) if name == "draft" else value

@@ -1,0 +1,50 @@
+"""Prints generated text as it comes, and its speed afterwards."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass
+class Tally:
+    """Tokens, and the time that they took. The prefill is no part of decoding."""
+
+    token_ids: list[int] = field(default_factory=list)
+    pass_s: list[float] = field(default_factory=list)
+
+    def count(self, passes: Iterable[list[int]]) -> Iterator[list[int]]:
+        started = time.perf_counter()
+        for new in passes:
+            self.pass_s.append(time.perf_counter() - started)
+            self.token_ids += new
+            yield new
+            started = time.perf_counter()
+
+    @property
+    def decode_tokens_per_s(self) -> float | None:
+        return (len(self.token_ids) - 1) / sum(self.pass_s[1:]) if self.pass_s[1:] else None
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return (len(self.token_ids) - 1) / len(self.pass_s[1:]) if self.pass_s[1:] else 1.0
+
+    def summary(self, tree_size: float | None) -> str:
+        parts = [f"first token after {self.pass_s[0]:.2f} s"]
+        if self.decode_tokens_per_s:
+            parts.append(f"{len(self.token_ids) - 1} more at {self.decode_tokens_per_s:.3g} tok/s")
+            if tree_size:
+                parts.append(f"{self.tokens_per_pass:.1f} a pass from trees of {tree_size:.0f}")
+        return f"[{', '.join(parts)}]"
+
+
+def print_text(pieces: Iterable[str]) -> None:
+    for text in chain(pieces, "\n"):
+        if sys.stdout.isatty():  # a model's text must not steer the terminal
+            text = _CONTROL_CHARACTERS.sub("\ufffd", text.replace("\r", ""))
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+        sys.stdout.flush()
