@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ntbench.common.errors import InputError
-from ntbench.engine.models import Sublayer
+
+if TYPE_CHECKING:  # the command line imports this module, and `--help` must not wait for NumPy
+    from ntbench.engine.models import Sublayer
 
 BackendName = Literal["cpu", "cuda"]
 # "staged" is `direct` on a staged drive that the kernel still has: the fair trial for "nvme".
@@ -15,6 +17,7 @@ Offload = Literal["stream", "cpu", "auto"]
 SkipMethod = Literal["cosine", "damage"]
 
 MAX_TREE_SIZE = 256
+CHAT_CONTEXT = 4096  # the default wherever the text's length is not known in advance
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Settings:
     context: int = 2048
     batch: int = 512
     skip: Skip | None = None  # has `LLM` choose `skipped`
-    skipped: frozenset[Sublayer] = frozenset()
+    skipped: frozenset["Sublayer"] = frozenset()
     draft: str | Path | None = None  # a model's file, "self" or "lookup"
     tree_size: int | None = None  # None: from the measured cost of a pass
     exact: bool = False

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ntbench.arguments import DEFAULT_CONTEXT, make_settings
+from ntbench.arguments import make_settings
 from ntbench.bench import comparison
 from ntbench.bench.request import Request
 from ntbench.common.errors import InputError
 from ntbench.engine.llm import LLM, Generation
 from ntbench.engine.models import open_model
-from ntbench.engine.settings import BackendName, Offload, Sampling, SkipMethod, SourceName
+from ntbench.engine.settings import CHAT_CONTEXT, BackendName, Offload, Sampling, SkipMethod, SourceName
 from ntbench.engine.tokenizer import Tokenizer
 from ntbench.reports import page, storage
 from ntbench.reports.result import Result
@@ -38,7 +38,7 @@ def load(
     """Load a model once, with the options of `ntbench run`. Use it in a `with`, or call its `close`."""
     settings = make_settings(
         backend=backend, threads=threads, vram=vram, ram=ram, source=source, offload=offload,
-        context=DEFAULT_CONTEXT if context is None else context, draft=draft, tree_size=tree_size,
+        context=CHAT_CONTEXT if context is None else context, draft=draft, tree_size=tree_size,
         skip=skip, skip_threshold=skip_threshold, skip_method=skip_method, calibration=calibration,
     )  # fmt: skip
     opened = open_model(model)

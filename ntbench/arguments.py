@@ -10,21 +10,18 @@ from typing import Any, get_args
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import MIB, parse_size
 from ntbench.common.text import read_text
-from ntbench.engine.settings import (
-    MAX_TREE_SIZE,
-    BackendName,
-    Offload,
-    Settings,
-    Skip,
-    SkipMethod,
-    SourceName,
-)
+from ntbench.engine import settings
+from ntbench.engine.settings import Settings, Skip
 
 TEXT_LIMIT_BYTES = 4 * MIB
-DEFAULT_CONTEXT = 4096
 
-_CHOICES = {"backend": BackendName, "source": SourceName, "offload": Offload, "skip_method": SkipMethod}
-_RANGES = {"threads": (1, 256), "context": (1, sys.maxsize), "tree_size": (2, MAX_TREE_SIZE)}
+_CHOICES = {
+    "backend": settings.BackendName,
+    "source": settings.SourceName,
+    "offload": settings.Offload,
+    "skip_method": settings.SkipMethod,
+}
+_RANGES = {"threads": (1, 256), "context": (1, sys.maxsize), "tree_size": (2, settings.MAX_TREE_SIZE)}
 
 
 def make_settings(spell: Callable[[str], str] = str, /, **options: Any) -> Settings:
@@ -47,10 +44,8 @@ def make_settings(spell: Callable[[str], str] = str, /, **options: Any) -> Setti
 
 
 def _checked(name: str, value: Any, shown: str) -> Any:
-    if name in _CHOICES:
-        if value not in (choices := get_args(_CHOICES[name])):
-            raise InputError(f"There is no {shown} {value!r}.", f"Choose from: {', '.join(choices)}.")
-        return str(value)
+    if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
+        raise InputError(f"There is no {shown} {value!r}.", f"Choose from: {', '.join(choices)}.")
     if name in _RANGES:
         least, most = _RANGES[name]
         if not isinstance(value, Integral) or not least <= int(value) <= most:

@@ -7,23 +7,22 @@ from contextlib import closing, suppress
 from importlib import import_module
 from typing import Annotated
 
-import typer
-
 from ntbench.cli import options
+from ntbench.cli.options import value
 from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
+from ntbench.engine.settings import CHAT_CONTEXT
 
 
 @options.with_groups
 def command(
     model_path: options.Model,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    system: Annotated[str | None, value("TEXT", "The system message.")] = None,
     tokens: Annotated[
-        int | None,
-        typer.Option("--tokens", "-n", min=1, metavar="TOKENS", help="The most tokens in a reply."),
+        int | None, value("TOKENS", "The most tokens in a reply.", "--tokens", "-n", min=1)
     ] = None,
     sampling_options: options.SamplingOptions = options.SamplingOptions(temperature=0.7, min_p=0.05),
-    engine_options: options.EngineOptions = options.EngineOptions(context=4096),
+    engine_options: options.EngineOptions = options.EngineOptions(context=CHAT_CONTEXT),
 ) -> None:
     """Talk with a model. Each line of input is a message; /clear starts afresh and /exit ends."""
     from ntbench.cli import loading, terminal

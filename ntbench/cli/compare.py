@@ -1,4 +1,4 @@
-"""`ntbench compare`"""
+"""`ntbench compare`: run a profile, and write its report."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ntbench.cli import options
+from ntbench.cli.options import value
 from ntbench.common.errors import InputError
 
 
@@ -16,31 +17,19 @@ def command(
             metavar="[MODEL]...", help="GGUF files. Default: the profile's models.", show_default=False
         ),
     ] = None,
-    profile: Annotated[
-        str | None, typer.Option(metavar="NAME_OR_FILE", help="The cells to run. Default: quick.")
-    ] = None,
+    profile: Annotated[str | None, value("NAME_OR_FILE", "The cells to run. Default: quick.")] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FOLDER", help="Default: a new folder in ntbench-reports/."),
+        Path | None, value("FOLDER", "Default: a new folder in ntbench-reports/.", "--output", "-o")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in that folder, or with the newest.")
     ] = False,
-    time_limit: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 90s, 10m or 2h.")
-    ] = None,
-    repeats: Annotated[
-        int | None, typer.Option(min=1, max=100, metavar="N", help="Default: the profile's.")
-    ] = None,
+    time_limit: Annotated[str | None, value("TIME", "Stop after this long, such as 90s, 10m or 2h.")] = None,
+    repeats: Annotated[int | None, value("N", "Default: the profile's.", min=1, max=100)] = None,
     layers: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Cut the profile's synthetic models, and its budgets to match."
-        ),
+        int | None, value("N", "Cut the profile's synthetic models, and its budgets to match.", min=1)
     ] = None,
-    peer: Annotated[
-        str | None, typer.Option(metavar="llama.cpp", help="Add a row from llama-bench, or give its path.")
-    ] = None,
+    peer: Annotated[str | None, value("llama.cpp", "Add a row from llama-bench, or give its path.")] = None,
     backend: options.Backend = None,
     threads: options.Threads = None,
     vram: options.Vram = None,
@@ -58,17 +47,8 @@ def command(
     from ntbench.cli.compare_table import show
     from ntbench.cli.terminal import note, progress_bars
 
-    request = Request(
-        tuple(models or ()),
-        profile,
-        flags.backend,
-        threads,
-        flags.vram_bytes,
-        flags.ram_bytes,
-        repeats,
-        layers,
-        peer,
-    )
+    budgets = flags.vram_bytes, flags.ram_bytes
+    request = Request(tuple(models or ()), profile, backend, threads, *budgets, repeats, layers, peer)
     with progress_bars() as progress:
         outcome = compare(
             request, output, resume=resume, time_limit_s=time_limit_s, say=note, progress=progress

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ntbench.arguments import TEXT_LIMIT_BYTES
 from ntbench.cli import options
+from ntbench.cli.options import value
 from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
@@ -17,15 +19,9 @@ if TYPE_CHECKING:
 @options.with_groups
 def command(
     model_path: options.Model,
-    prompt: Annotated[
-        str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The text to continue.")
-    ] = None,
-    prompt_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")
-    ] = None,
-    tokens: Annotated[
-        int, typer.Option("--tokens", "-n", min=1, metavar="TOKENS", help="The most tokens to generate.")
-    ] = 128,
+    prompt: Annotated[str | None, value("TEXT", "The text to continue.", "--prompt", "-p")] = None,
+    prompt_file: Annotated[Path | None, value("FILE", "Read the prompt from a file.")] = None,
+    tokens: Annotated[int, value("TOKENS", "The most tokens to generate.", "--tokens", "-n", min=1)] = 128,
     ignore_stop: Annotated[
         bool, typer.Option("--ignore-stop", help="Go on past the model's stop token.")
     ] = False,
@@ -73,8 +69,6 @@ def command(
 
 
 def _read_prompt(prompt: str | None, path: Path | None) -> str:
-    from ntbench.arguments import TEXT_LIMIT_BYTES
-
     if (prompt is None) == (path is None):
         cause = "There is no prompt." if path is None else "There are two prompts."
         raise InputError(cause, "Give either -p TEXT or --prompt-file FILE.")

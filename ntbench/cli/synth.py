@@ -1,31 +1,20 @@
-"""`ntbench synth`"""
+"""`ntbench synth`: write a synthetic model."""
 
 import time
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-
-class Size(StrEnum):
-    SMALL = "1b"
-    MEDIUM = "8b"
-    LARGE = "70b"
-
-
-class Quant(StrEnum):
-    Q4_K_M = "q4_k_m"
-    Q6_K = "q6_k"
-    Q8_0 = "q8_0"
+from ntbench.cli import options
 
 
 def command(
     size: Annotated[
-        Size, typer.Argument(case_sensitive=False, help="The Llama 3 model whose shape to take.")
+        Literal["1b", "8b", "70b"],
+        typer.Argument(case_sensitive=False, help="The Llama 3 model whose shape to take."),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")],
-    quant: Annotated[Quant, typer.Option(case_sensitive=False, help="The weights' types.")] = Quant.Q4_K_M,
+    output: options.GgufOutput,
+    quant: Annotated[Literal["q4_k_m", "q6_k", "q8_0"], options.choice("The weights' types.")] = "q4_k_m",
     layers: Annotated[
         int | None, typer.Option(min=1, max=1024, help="The number of layers, if not the real model's.")
     ] = None,
@@ -38,7 +27,7 @@ def command(
 
     started = time.perf_counter()
     with progress_bars() as progress:
-        write_synthetic(output, size, quant.name, layers, seed, progress)
+        write_synthetic(output, size, quant.upper(), layers, seed, progress)
     size_bytes = output.stat().st_size
     rate = format_rate(size_bytes / (time.perf_counter() - started))
     note(f"Wrote {output}: {format_size(size_bytes)} at {rate}.")
