@@ -13,7 +13,7 @@ BackendName = Literal["cpu", "cuda"]
 # "staged" is `direct` on a staged drive that the kernel still has: the fair trial for "nvme".
 SourceName = Literal["mmap", "mmap-advised", "direct", "staged", "nvme"]
 STAGED_SOURCES = ("staged", "nvme")
-Offload = Literal["stream", "cpu", "auto"]
+OffloadName = Literal["stream", "cpu", "auto"]
 SkipMethod = Literal["cosine", "damage"]
 
 MAX_TREE_SIZE = 256
@@ -59,7 +59,7 @@ class Settings:
     resident_share: float = 1.0
     ram_share: float = 1.0
     source: SourceName = "direct"
-    offload: Offload = "stream"
+    offload: OffloadName = "stream"
     context: int = 2048
     batch: int = 512
     skip: Skip | None = None  # has `LLM` choose `skipped`

@@ -10,7 +10,7 @@ from ntbench.bench.request import Request
 from ntbench.common.errors import InputError
 from ntbench.engine.llm import LLM, Generation
 from ntbench.engine.models import open_model
-from ntbench.engine.settings import CHAT_CONTEXT, BackendName, Offload, Sampling, SkipMethod, SourceName
+from ntbench.engine.settings import CHAT_CONTEXT, BackendName, OffloadName, Sampling, SkipMethod, SourceName
 from ntbench.engine.tokenizer import Tokenizer
 from ntbench.reports import page, storage
 from ntbench.reports.result import Result
@@ -26,7 +26,7 @@ def load(
     vram: int | str | None = None,
     ram: int | str | None = None,
     source: SourceName = "direct",
-    offload: Offload | None = None,
+    offload: OffloadName | None = None,
     context: int | None = None,
     skip: float | None = None,
     skip_threshold: float | None = None,

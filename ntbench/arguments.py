@@ -18,7 +18,7 @@ TEXT_LIMIT_BYTES = 4 * MIB
 _CHOICES = {
     "backend": settings.BackendName,
     "source": settings.SourceName,
-    "offload": settings.Offload,
+    "offload": settings.OffloadName,
     "skip_method": settings.SkipMethod,
 }
 _RANGES = {"threads": (1, 256), "context": (1, sys.maxsize), "tree_size": (2, settings.MAX_TREE_SIZE)}

@@ -10,7 +10,7 @@ from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning.roofline import Bandwidths, Roofline, Traffic, cpu_share
-from ntbench.engine.settings import Offload
+from ntbench.engine.settings import OffloadName
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.weights.piece import Piece, Tier
 
@@ -77,7 +77,7 @@ def place(
     model: Model,
     sublayers: Sequence[Sublayer],
     budget: Budget,
-    offload: Offload = "stream",
+    offload: OffloadName = "stream",
     bandwidths: Bandwidths | None = None,
 ) -> Plan:
     """Fill the fastest tier first. Each budget must be at least `smallest_ring_bytes`.
@@ -196,7 +196,7 @@ def _place_resident(groups: Sequence[Sequence[Tensor]], capacity: int, tier: Tie
     return _top_up(pieces, "drive", tier, capacity)
 
 
-def _cpu_bytes(pieces: Sequence[Piece], offload: Offload, bandwidths: Bandwidths | None) -> int:
+def _cpu_bytes(pieces: Sequence[Piece], offload: OffloadName, bandwidths: Bandwidths | None) -> int:
     ram_bytes = _total(_in_tier(pieces, "ram"))
     if offload == "stream" or not ram_bytes:
         return 0
