@@ -1,70 +1,62 @@
-"""Turns stored JSON back into frozen dataclasses, and refuses whatever does not fit.
-
-The records are plain, and building pydantic's validators for them would slow every command down.
-"""
+"""Stores frozen dataclasses as versioned JSON, and validates them on the way back."""
 
 import dataclasses
 import json
-import types
-import typing
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from ntbench.common.errors import InputError
 
 T = TypeVar("T")
+_FIELD_PROBLEMS = {"unexpected_keyword_argument": "has the unknown field", "missing": "lacks the field"}
 
 
-class MalformedError(ValueError):
-    pass
+def validate(shape: Any, value: Any, where: str = "the document") -> Any:
+    """Convert parsed JSON to the type `shape`, or raise ValueError. No value is coerced."""
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and `doctor` seldom needs it
 
-
-def build(shape: Any, value: Any, where: str) -> Any:
-    """`value` as a `shape`: a dataclass, a tuple[X, ...], a dict[str, X], X | None, a Literal or a scalar."""
-    origin, arguments = typing.get_origin(shape), typing.get_args(shape)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else build(arguments[0], value, where)
-    if origin is tuple and isinstance(value, list):
-        return tuple(build(arguments[0], item, where) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(shape, type) and dataclasses.is_dataclass(shape) and isinstance(value, dict):
-        return _build_record(shape, value, where)
-    if shape is int and type(value) is int and abs(value) >= 2**64:
-        raise MalformedError(f"{where} is out of range")
-    if shape is Any or type(value) is shape or (origin is Literal and value in arguments):
-        return value
-    raise MalformedError(f"{where} has a value of the wrong kind")
-
-
-def _build_record(shape: Any, value: dict[str, Any], where: str) -> Any:
-    shapes = typing.get_type_hints(shape)
-    if unknown := sorted(value.keys() - shapes.keys()):
-        raise MalformedError(f"{where} has the unknown field {unknown[0]!r:.60}")
-    for field in dataclasses.fields(shape):
-        if field.name not in value and field.default is dataclasses.MISSING:
-            raise MalformedError(f"{where} lacks the field {field.name!r}")
-    return shape(**{name: build(shapes[name], item, f"{where}.{name}") for name, item in value.items()})
+    adapter = TypeAdapter(list[shape], config={"extra": "forbid"})  # a bare dataclass takes no config
+    try:
+        # Only pydantic's JSON mode is strict and still builds dataclasses. But it rejects the surrogates
+        # that stand for a file's non-UTF-8 bytes, so it checks a copy that has none.
+        adapter.validate_json(json.dumps([value], ensure_ascii=False).encode(errors="replace"), strict=True)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda problem: problem["type"] != "unexpected_keyword_argument")
+        path = [where, *(key[:60] for key in first["loc"] if key and isinstance(key, str))]
+        if problem := _FIELD_PROBLEMS.get(first["type"]):
+            raise ValueError(f"{'.'.join(path[:-1])} {problem} {path[-1]!r}") from error
+        raise ValueError(f"{'.'.join(path)} has a value of the wrong kind") from error
+    return adapter.validate_python([value])[0]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) != len(pairs):
-        raise MalformedError("a key stands twice")
+        raise ValueError("a key stands twice")
     return fields
 
 
-def parse(shape: type[T], text: str, *, version: int, what: str, fix: str) -> T:
+def _integer(digits: str) -> int:
+    if abs(number := int(digits)) >= 2**64:
+        raise ValueError("a number is out of range")
+    return number
+
+
+def parse(shape: type[T], content: str | bytes, *, version: int, what: str, fix: str) -> T:
     """Read a document that `dump` wrote. `what` names it in messages, such as "snapshot host.json"."""
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(content, object_pairs_hook=_without_repeats, parse_int=_integer)
         found = document.pop("format_version", None) if isinstance(document, dict) else None
         if type(found) is not int or found < 1:
-            raise MalformedError("it has no format_version")
+            raise ValueError("it has no format_version")
         if found > version:
             raise InputError(
                 f"The {what} has format version {found}, and this ntbench reads up to {version}.",
                 "Use the newer ntbench that wrote it.",
             )
-        record: T = build(shape, document, "the document")
+        record: T = validate(shape, document)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        cause = f"Line {line} of the {what} is not {error.encoding.upper()} text."
+        raise InputError(cause, "Save the file as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"The {what} cannot be used: {error}.", fix) from error
     return record

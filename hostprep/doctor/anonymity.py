@@ -1,17 +1,17 @@
-"""Makes the host's answers fit for a public bug report, in a way that changes no verdict.
+"""Anonymises a snapshot for a public bug report, without changing any verdict.
 
-Files that may hold passwords or other machines' names are cut down to what the checks read. Then
-each identifier is replaced, everywhere, by the same stand-in.
+Files that may hold passwords or other machines' names are reduced to what the checks read. Then each
+identifier is replaced by a placeholder, the same one wherever it occurs.
 """
 
 import json
 import pwd
 import re
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from ntbench.common.privacy import UUID, own_names, whole_words
 from ntbench.hostprep.drives import journal, references
 from ntbench.hostprep.drives.volumes import UDEV_DATA
 from ntbench.hostprep.host.cmdline import RUNNING, split_arguments
@@ -24,13 +24,13 @@ from ntbench.hostprep.setup.boot.loaders import KERNELSTUB
 Answers = dict[str, dict[str, Any]]  # as JSON, by question and then by subject
 
 _IDENTIFIERS = re.compile(
-    r"""(?ix) \b[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12} | [0-9a-f]{32,}
+    rf"""(?ix) {UUID} | [0-9a-f]{{32,}}
     | (?:(?<=UUID=)|(?<=UUID=")|(?<=uuid/)|(?<=\bID=)|(?<=by-id/)) (?!luks-) [^\s"/,]*[^\s"/,:] """
 )
 _HOME = re.compile(r"(?:/home|/media|/Users)/([^/\s\\]+)")
 _DEVICE_SPEC = re.compile(r'(?i)"?(?:(?:PART)?(?:UUID|LABEL)=|ID=|/dev/).*')
 _PERSONAL_IN_SYS = ("/serial", "/dm/name", "/backing_file", "/device_path")
-# A host or a user with such a name gives nobody away, and replacing it would break every path.
+# A host or a user with such a name identifies nobody, and replacing it would break every path.
 _COMMON_WORDS = {
     "address", "boot", "dev", "disk", "efi", "etc", "home", "kernel", "kind", "lib", "linux", "localhost",
     "mapper", "model", "modules", "name", "ntbench", "nvme", "other", "proc", "root", "run", "self",
@@ -67,9 +67,8 @@ def _fstab(text: str) -> Iterator[str]:
 
 def _crypttab(text: str) -> Iterator[str]:
     for row in references.table_rows(text):
-        yield from (
-            f"volume {spec}" for spec in references.crypttab_specs(row) if _DEVICE_SPEC.fullmatch(spec)
-        )
+        for spec in filter(_DEVICE_SPEC.fullmatch, references.crypttab_specs(row)):
+            yield f"volume {spec}"
 
 
 def _udev_record(text: str) -> Iterator[str]:
@@ -119,13 +118,6 @@ def _map_text(value: Any, change: Callable[[str, str], str], key: str = "") -> A
     return change(key, value) if isinstance(value, str) else value
 
 
-def local_names() -> set[str]:
-    """The names of this host and of its people."""
-    host = socket.gethostname()
-    people = {entry.pw_name for entry in pwd.getpwall() if 1000 <= entry.pw_uid < 60000}
-    return {host, host.partition(".")[0], *people}
-
-
 def _identifiers(answers: Answers, names: set[str]) -> set[str]:
     found = set(names)
 
@@ -144,34 +136,25 @@ def _identifiers(answers: Answers, names: set[str]) -> set[str]:
 
 
 def _is_impersonal(subject: str) -> bool:
-    return (
-        subject.startswith("/sys/")
-        and not subject.startswith("/sys/fs/")
-        and not subject.endswith(_PERSONAL_IN_SYS)
-    )
+    """Most of sysfs describes hardware, and must stay intact even if the host is named "pci"."""
+    return bool(re.match(r"/sys/(?!fs/)", subject)) and not subject.endswith(_PERSONAL_IN_SYS)
 
 
-def anonymise(answers: Answers, unknown: Answers, names: set[str]) -> tuple[Answers, Answers]:
+def anonymise(answers: Answers, unknown: Answers) -> tuple[Answers, Answers]:
     answers = {q: {s: _reduced(q, s, answer) for s, answer in by.items()} for q, by in answers.items()}
-    identifiers = _identifiers(answers, names) | _identifiers(unknown, set())
-    longest_first = "|".join(map(re.escape, sorted(identifiers, key=len, reverse=True))) or "(?!)"
-    pattern = re.compile(rf"(?<![a-z0-9])(?:{longest_first})(?![a-z0-9])", re.IGNORECASE)
-    numbers: dict[str, int] = {}  # in the order of appearance, which says nothing of the originals
+    names = own_names() | {entry.pw_name for entry in pwd.getpwall() if 1000 <= entry.pw_uid < 60000}
+    pattern = whole_words(_identifiers(answers, names) | _identifiers(unknown, set()), re.IGNORECASE)
+    numbers: dict[str, int] = {}  # by order of appearance, so that a number reveals nothing
 
     def replaced(key: str, text: str) -> str:
         if key in ("kind", "file_system"):  # fixed words, such as "gpt"
             return text
         return pattern.sub(lambda match: f"id{numbers.setdefault(match[0].lower(), len(numbers) + 1)}", text)
 
-    def cleaned(section: Answers) -> Answers:
-        return {
-            question: dict(
-                (subject, answer)
-                if _is_impersonal(subject)
-                else (replaced("", subject), _map_text(answer, replaced))
-                for subject, answer in by_subject.items()
-            )
-            for question, by_subject in section.items()
-        }
+    def cleaned(by_subject: dict[str, Any]) -> dict[str, Any]:
+        return dict(
+            (path, answer) if _is_impersonal(path) else (replaced("", path), _map_text(answer, replaced))
+            for path, answer in by_subject.items()
+        )
 
-    return cleaned(answers), cleaned(unknown)
+    return {q: cleaned(by) for q, by in answers.items()}, {q: cleaned(by) for q, by in unknown.items()}

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 from ntbench.common.staged_drive import MAGIC, PARTITION_START_BYTES
+from ntbench.hostprep import records
 from ntbench.hostprep.drives.claim import claim
 from tests.guest import agent
 
@@ -17,6 +18,7 @@ PRELOAD = (
     "ntbench.hostprep.doctor.snapshot",
     "ntbench.hostprep.doctor.description",
 )
+records.validate(int, 0)  # loads pydantic once: under emulation it would take seconds in every fork
 
 
 def hold_open(path):

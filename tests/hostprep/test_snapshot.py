@@ -93,6 +93,55 @@ def test_refuses_what_is_no_snapshot(tmp_path, text, expected):
         load_snapshot(path)
 
 
+@pytest.mark.parametrize(
+    ("question", "answer", "expected"),
+    [
+        ("busy", '"true"', "wrong kind"),
+        ("folder", '"nvme0"', "wrong kind"),
+        ("contents", '{"data_at_bytes": "1"}', "data_at_bytes has a value of the wrong kind"),
+        ("contents", '{"data_at_bytes": 1.0}', "wrong kind"),
+        ("contents", '{"data_at_bytes": true}', "wrong kind"),
+        ("contents", f'{{"data_at_bytes": {2**64}}}', "out of range"),
+        ("contents", '{"data_at_bytes": 1, "data_at_bytes": null}', "twice"),
+        ("contents", '{"signatures": [{"kind": "ext4", "new": 1}]}', "unknown field 'new'"),
+        ("contents", '{"partitions": [{"number": 1}]}', "lacks the field 'kind'"),
+        ("contents", '{"partitions": [{"number": 1, "kind": "new"}]}', "wrong kind"),
+    ],
+)
+def test_coerces_no_answer_in_a_snapshot(tmp_path, question, answer, expected):
+    head = '"format_version": 1, "ntbench_version": "", "unknown": {}'
+    (path := tmp_path / "snapshot.json").write_text(
+        f'{{{head}, "answers": {{"{question}": {{"": {answer}}}}}}}'
+    )
+    with pytest.raises(InputError, match=expected):
+        load_snapshot(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_opens_a_snapshot_in_any_unicode_encoding(tmp_path, encoding):
+    (path := tmp_path / "snapshot.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
+    assert diagnose(load_snapshot(path)) == diagnose(load_snapshot(SAMPLE))
+
+
+def test_opens_a_snapshot_with_two_byte_order_marks(tmp_path):
+    (path := tmp_path / "snapshot.json").write_text("\ufeff" + SAMPLE.read_text(), "utf-8-sig")
+    assert diagnose(load_snapshot(path)) == diagnose(load_snapshot(SAMPLE))
+
+
+def test_names_the_line_that_is_not_utf8(tmp_path):
+    (path := tmp_path / "snapshot.json").write_bytes(b'{\n"caf\xe9": 1}')
+    with pytest.raises(InputError, match=r"Line 2 of the snapshot .* is not UTF-8 text"):
+        load_snapshot(path)
+
+
+def test_keeps_bytes_that_are_not_utf8_and_drops_a_user_who_has_no_local_account(tree, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "lovelace")
+    tree.write("/etc/motd", b"caf\xe9 lovelace")
+    (host := tree.host()).read("/etc/motd")
+    save_snapshot(host, path := tmp_path / "snapshot.json")
+    assert load_snapshot(path).read("/etc/motd") == "caf\udce9 id1"
+
+
 @given(st.data())
 def test_no_answer_in_a_snapshot_can_crash_doctor(data):
     snapshot = records.parse(Snapshot, SAMPLE.read_text(), version=1, what="sample", fix="")
