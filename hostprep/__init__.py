@@ -1,1 +1,1 @@
-"""Looks at the host and prepares it, without ever costing a disk."""
+"""Inspects the host and prepares it for the nvme source, with guards against data loss."""

@@ -1,4 +1,4 @@
-"""Tries what the NVMe driver will do first, short of opening the device, which would reset it."""
+"""Tests that VFIO can use an IOMMU group. The device itself is not opened, since that would reset it."""
 
 import fcntl
 import os

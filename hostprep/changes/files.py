@@ -8,20 +8,13 @@ from pathlib import Path
 from ntbench.common.files import atomic_file, remove_leftovers, sync_folder
 
 
-def make_folder(path: Path) -> None:
-    """Open to all, whatever the umask that sudo passed on."""
-    if not path.is_dir():
-        make_folder(path.parent)
-        earlier = os.umask(0o022)
-        try:
-            path.mkdir()
-        finally:
-            os.umask(earlier)
-
-
 def write_file(path: Path, text: str, mode: int = 0o644) -> None:
-    """Replace a file atomically. One that exists keeps its mode, owner and SELinux label."""
-    make_folder(path.parent)
+    """Replace a file atomically. An existing file keeps its mode, owner and SELinux label."""
+    umask = os.umask(0o022)  # new folders must be readable by all, whatever umask sudo passed on
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    finally:
+        os.umask(umask)
     with atomic_file(path) as file:
         if path.exists():
             earlier = path.stat()

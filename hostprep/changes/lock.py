@@ -14,7 +14,7 @@ _locks: dict[Path, int] = {}  # `stage` claims several drives under one lock
 
 @contextmanager
 def host_lock(root: Path) -> Iterator[int]:
-    """Only root, and only one command at a time, may change the host. Yields the lock's descriptor."""
+    """Yield the lock's descriptor. Nested calls share it."""
     if root in _locks:
         yield _locks[root]
         return
@@ -26,9 +26,8 @@ def host_lock(root: Path) -> Iterator[int]:
             'Run it with sudo. If sudo does not find ntbench, write: sudo "$(which ntbench)" ...',
         ) from error
     except OSError as error:
-        raise RefusedError(
-            f"Cannot create /{_LOCK}: {error.strerror}.", "Run it on the host itself."
-        ) from error
+        cause = f"Cannot create /{_LOCK}: {error.strerror}."
+        raise RefusedError(cause, "Run it on the host itself.") from error
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,14 +14,11 @@ from ntbench.common.text import printable
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
-def find_program(root: Path, name: str) -> str | None:
-    folders = (*os.environ.get("PATH", "").split(":"), *_SYSTEM_PATH)
-    return shutil.which(name, path=":".join(str(root / f[1:]) for f in folders if f.startswith("/")))
-
-
 def run_program(root: Path, command: Sequence[str], lock: int | None = None) -> None:
-    """Run one of the host's programs. With `lock`, that stays held if the program outlives us."""
-    if not (program := find_program(root, command[0])):
+    """The program inherits `lock`, so that the host stays locked if ntbench is killed while it runs."""
+    folders = (*os.environ.get("PATH", "").split(":"), *_SYSTEM_PATH)
+    search_path = ":".join(str(root / folder[1:]) for folder in folders if folder.startswith("/"))
+    if not (program := shutil.which(command[0], path=search_path)):
         raise NtbenchError(f"{command[0]} is not installed.", "Install it and try again.")
     finished = subprocess.run(
         [program, *command[1:]], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
@@ -33,7 +30,7 @@ def run_program(root: Path, command: Sequence[str], lock: int | None = None) -> 
 
 
 def settle_udev(root: Path) -> None:
-    """udev opens drives, re-reads their tables and sets the owners of nodes, all in the background."""
+    """Wait for udev, which opens drives, re-reads partition tables and sets owners in the background."""
     if (root / "run/udev/control").exists():
         with suppress(NtbenchError):  # an unrelated device may keep its queue busy
             run_program(root, ("udevadm", "settle", "--timeout=10"))

@@ -13,7 +13,7 @@ class User:
 
 
 def plain_user() -> User | None:
-    """The person behind this process: the one who called sudo, if it is root's."""
+    """The current user or, for root, the caller of sudo, pkexec or doas. None for a root login."""
     uid = os.environ.get("SUDO_UID") or os.environ.get("PKEXEC_UID") or "0"
     with suppress(KeyError, ValueError, OverflowError):
         if not os.getuid() and (name := os.environ.get("DOAS_USER")):

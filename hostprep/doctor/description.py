@@ -1,4 +1,4 @@
-"""The test system, for a published report: no serial number, host or user name, UUID or home path."""
+"""Describes the machine for a result, with no serial number, host or user name, UUID or home path."""
 
 import os
 import re
@@ -10,10 +10,11 @@ from typing import Literal
 
 from ntbench.common.text import printable
 from ntbench.hostprep.doctor.checks.finding import Finding
-from ntbench.hostprep.doctor.checks.gpu import card_route, cuda_name
+from ntbench.hostprep.doctor.checks.gpu import card_path, cards, cuda_name
 from ntbench.hostprep.doctor.checks.system import is_virtual, memory_bytes
 from ntbench.hostprep.doctor.diagnosis import findings
 from ntbench.hostprep.drives.inventory import BLOCK, controller_folder, list_drives, read_drive
+from ntbench.hostprep.drives.volumes import btrfs_members
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.mounts import MOUNTINFO, Mount, MountTable
@@ -67,15 +68,9 @@ def _field(text: str, pattern: str) -> str | None:
 
 def _gpu(host: Host) -> GpuDescription | None:
     with suppress(UnknownError):
-        for card in host.nvidia().cards:
-            route = card_route(host, card)
-            return GpuDescription(
-                card.name,
-                card.vram_bytes,
-                host.nvidia().driver,
-                str(route.allowed) if route else None,
-                card.address,
-            )
+        card = cards(host)[0]
+        link = str(path.allowed) if (path := card_path(host, card)) else None
+        return GpuDescription(card.name, card.vram_bytes, host.nvidia().driver, link, card.address)
     return None
 
 
@@ -120,11 +115,11 @@ def _nvme(host: Host, address: str) -> Storage:
     drive = read_drive(host, address)
     emulated = host.hint(f"{pci.DEVICES}/{address}/vendor") == _QEMU_VENDOR or "QEMU" in drive.model
     kind: Kind = "emulated" if emulated else _kind(host, drive.model)
-    route = pci.route(host, address) if kind == "physical" else None
+    path = pci.pcie_path(host, address) if kind == "physical" else None
     return Storage(
         drive.model, kind, drive.size_bytes or None,
-        link=str(route.allowed) if route else None,
-        link_limit_bytes_per_s=route.allowed.bytes_per_s if route else None,
+        link=str(path.allowed) if path else None,
+        link_limit_bytes_per_s=path.allowed.bytes_per_s if path else None,
         temperature_file=_temperature_file(host, controller_folder(drive)) if drive.controller else None,
     )  # fmt: skip
 
@@ -137,12 +132,10 @@ def _disk(host: Host, name: str) -> Storage:
     size_bytes = host.number(f"{folder}/size") * 512
     if not (model := printable(host.hint(f"{folder}/device/model"))):
         kind: Kind = "virtual" if "virtio" in place or is_virtual(host) else "unknown"
-        return Storage(
-            "virtio disk" if "virtio" in place else f"{name.rstrip('0123456789')} device", kind, size_bytes
-        )
-    disk = Storage(
-        model, _kind(host, model), size_bytes, temperature_file=_temperature_file(host, f"{folder}/device")
-    )
+        label = "virtio disk" if "virtio" in place else f"{name.rstrip('0123456789')} device"
+        return Storage(label, kind, size_bytes)
+    temperature_file = _temperature_file(host, f"{folder}/device")
+    disk = Storage(model, _kind(host, model), size_bytes, temperature_file=temperature_file)
     is_sata = disk.kind == "physical" and re.search(r"/ata\d+/", place)
     return replace(disk, link="SATA", link_limit_bytes_per_s=_SATA_BYTES_PER_S) if is_sata else disk
 
@@ -160,8 +153,7 @@ def _devices_of(host: Host, table: MountTable, mount: Mount) -> list[str]:
     name = host.target_name(f"/sys/dev/block/{mount.device}")
     if not name and mount.source.startswith("/dev/"):
         name = host.target_name(mount.source)
-    volumes = (host.folder(f"/sys/fs/btrfs/{volume}/devices") for volume in host.folder("/sys/fs/btrfs"))
-    return list(next((members for members in volumes if name in members), [name] if name else []))
+    return list(btrfs_members(host, name) or [name]) if name else []
 
 
 def _together(disks: list[Storage]) -> Storage:
@@ -176,7 +168,7 @@ def _together(disks: list[Storage]) -> Storage:
 
 
 def describe_storage(place: Path | str, host: Host | None = None) -> Storage:
-    """What a file lies on, or the NVMe drive at a PCI address. An array is described as one."""
+    """The storage that holds a file, or the NVMe drive at a PCI address. An array counts as one drive."""
     host = host or LiveHost()
     storage = Storage("unknown drive", "virtual" if is_virtual(host) else "unknown")
     with suppress(UnknownError):
@@ -185,11 +177,8 @@ def describe_storage(place: Path | str, host: Host | None = None) -> Storage:
         table = MountTable(host.require(MOUNTINFO))
         if mount := table.holding(os.path.realpath(place)):
             storage = replace(storage, file_system=mount.file_system)
-            names = {
-                disk for device in _devices_of(host, table, mount) for disk in _disks_beneath(host, device)
-            }
-            if names:
-                return replace(
-                    _together([_disk(host, name) for name in sorted(names)]), file_system=mount.file_system
-                )
+            devices = _devices_of(host, table, mount)
+            if names := {disk for device in devices for disk in _disks_beneath(host, device)}:
+                disks = [_disk(host, name) for name in sorted(names)]
+                return replace(_together(disks), file_system=mount.file_system)
     return storage

@@ -10,7 +10,7 @@ from ntbench.hostprep.doctor.checks import gpu, ntransformer, nvme, system
 from ntbench.hostprep.doctor.checks.finding import Finding
 from ntbench.hostprep.drives.guards import Cause, gravest, is_bound, refusals
 from ntbench.hostprep.drives.inventory import Drive, list_drives
-from ntbench.hostprep.drives.volumes import volumes
+from ntbench.hostprep.drives.volumes import volumes_of
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
@@ -51,11 +51,10 @@ def findings(host: Host) -> tuple[Finding, ...]:
 
 def _verdict(drive: Drive, host: Host) -> DriveVerdict:
     identity = drive.address, printable(drive.title), drive.driver
-    with suppress(UnknownError):  # the guards report that
+    with suppress(UnknownError):  # the guards below report this
         if is_bound(drive, host):
-            return DriveVerdict(
-                *identity, "bound", "is bound", fixes=(f"To end that: sudo ntbench unbind {drive.address}",)
-            )
+            fix = f"To end that: sudo ntbench unbind {drive.address}"
+            return DriveVerdict(*identity, "bound", "is bound", fixes=(fix,))
     if not (found := refusals(drive, host)):
         staged = any(host.contents(namespace.path).is_staged for namespace in drive.namespaces)
         holds = (
@@ -74,10 +73,8 @@ def _verdict(drive: Drive, host: Host) -> DriveVerdict:
 def _nvme_readiness(host: Host, checks: dict[str, Finding], drives: tuple[DriveVerdict, ...]) -> Readiness:
     bound = [drive.address for drive in drives if drive.verdict == "bound"]
     if not bound:
-        has_iommu = checks["iommu_kernel"].status == "pass"
-        return Readiness(
-            "nvme", False, "no drive is bound" + ("" if has_iommu else ", and the IOMMU is not on")
-        )
+        iommu = "" if checks["iommu_kernel"].status == "pass" else ", and the IOMMU is not on"
+        return Readiness("nvme", False, f"no drive is bound{iommu}")
     try:
         if not any(host.exists(str(mark_path(address))) for address in bound):
             return Readiness("nvme", False, f"the binding was cut short: sudo ntbench bind {bound[0]}")
@@ -93,8 +90,7 @@ def _nvme_readiness(host: Host, checks: dict[str, Finding], drives: tuple[DriveV
 def _staged_readiness(host: Host) -> Readiness:
     with suppress(UnknownError):
         for drive in list_drives(host):
-            found = (volume for namespace in drive.namespaces for volume in volumes(host, namespace))
-            if any(volume.partition and volume.partition.kind == "staged" for volume in found):
+            if any(v.partition and v.partition.kind == "staged" for v in volumes_of(drive, host)):
                 return Readiness("staged", True, f"for models that were staged on {drive.address}")
     return Readiness("staged", False, "the kernel shows no drive with staged models")
 
@@ -103,11 +99,10 @@ def diagnose(host: Host) -> Diagnosis:
     found = findings(host)
     checks = {finding.id: finding for finding in found}
     drives: tuple[DriveVerdict, ...] = ()
-    with suppress(UnknownError):  # drive_link reports that
+    with suppress(UnknownError):  # the drive_link check reports this
         drives = tuple(_verdict(drive, host) for drive in list_drives(host))
-    lacking = next(
-        (checks[check.id] for check in gpu.STACK_CHECKS if checks[check.id].status != "pass"), None
-    )
+    stack = (checks[check.id] for check in gpu.STACK_CHECKS)
+    lacking = next((finding for finding in stack if finding.status != "pass"), None)
     direct = checks["direct_io"]
     return Diagnosis(
         checks=found,

@@ -1,4 +1,4 @@
-"""Takes hold of a drive for `bind` or `stage`: every guard, then O_EXCL until the change is made."""
+"""Claims a drive for `bind` or `stage`: holds it with O_EXCL, and runs every guard."""
 
 import fcntl
 import os
@@ -44,13 +44,12 @@ def refuse(action: str, drive: Drive, found: list[Refusal], root: Path) -> Refus
     if len(shown) > _MOST_REASONS:
         lines.append(f"  and {len(shown) - _MOST_REASONS} more")
     fixes = dict.fromkeys(refusal.fix for refusal in shown[:_MOST_REASONS] if refusal.fix)
-    return RefusedError(
-        "\n".join(lines), "\n".join([*fixes, f"{_alternatives(drive, root)}Nothing was changed."])
-    )
+    last_line = f"{_alternatives(drive, root)}Nothing was changed."
+    return RefusedError("\n".join(lines), "\n".join([*fixes, last_line]))
 
 
 class Claim:
-    """A drive that passed the guards, and that nothing else can mount or assemble while this lives."""
+    """A drive that passed the guards, and that nothing else can mount or assemble until `release`."""
 
     def __init__(self, drive: Drive, action: str, erase_serial: str | None, root: Path) -> None:
         self.drive = drive
@@ -65,9 +64,8 @@ class Claim:
         return refuse(self._action, self.drive, list(found), self._root)
 
     def _hold(self, namespace: NamespaceDevice, writable: bool, host: Host) -> None:
-        descriptor = os.open(
-            self._root / namespace.path[1:], os.O_EXCL | (os.O_RDWR if writable else os.O_RDONLY)
-        )
+        access = os.O_RDWR if writable else os.O_RDONLY
+        descriptor = os.open(self._root / namespace.path[1:], os.O_EXCL | access)
         self.descriptors[namespace.name] = descriptor
         node = os.fstat(descriptor)
         number = f"{os.major(node.st_rdev)}:{os.minor(node.st_rdev)}"
@@ -98,15 +96,16 @@ class Claim:
 
     def _check(self) -> dict[str, Contents]:
         host = LiveHost(self._root)
-        host.answers |= {("busy", f"/dev/{name}"): False for name in self.descriptors}  # by us
+        host.answers |= {
+            ("busy", f"/dev/{name}"): False for name in self.descriptors
+        }  # our own O_EXCL does not count
         if read_drive(host, self.drive.address) != self.drive:
             raise self._refuse(Refusal(Cause.UNKNOWN, "it changed while it was being checked", "Try again."))
         found = refusals(self.drive, host)
         if found and (self._erase_serial is None or found[0].cause is not Cause.DATA):
             raise self._refuse(*found)
-        if self._erase_serial is not None and not (
-            self.drive.serial and self._erase_serial == self.drive.serial
-        ):
+        serial_matches = self.drive.serial and self._erase_serial == self.drive.serial
+        if self._erase_serial is not None and not serial_matches:
             raise RefusedError(
                 f"Not {self._action} {self.drive.title}: its serial number is not {self._erase_serial!r}.",
                 "Check which drive you mean: `lsblk -d -o NAME,MODEL,SERIAL`. Nothing was changed.",
@@ -120,7 +119,7 @@ class Claim:
             raise self._refuse(Refusal(Cause.IN_USE, "something wrote to it while it was held"))
 
     def erase_signatures(self) -> None:
-        """Make each namespace with foreign data pass for blank. There is some only if it may be erased."""
+        """Blank each namespace that holds foreign data. Only a claim with `erase_serial` can have any."""
         for name, found in self._contents.items():
             if found.is_foreign:
                 try:
@@ -139,7 +138,7 @@ class Claim:
 def hold(
     drive: Drive, action: str, root: Path, erase_serial: str | None = None, *, writable: bool = False
 ) -> Iterator[Claim]:
-    """As `claim`, for a caller that has the lock and the drive."""
+    """Like `claim`, for a caller that already has the host lock and the drive."""
     held = Claim(drive, action, erase_serial, root)
     try:
         held.take(writable)
@@ -149,7 +148,7 @@ def hold(
 
 
 def examine(device: str, action: str, root: Path = Path("/")) -> Drive:
-    """Run the guards and hold nothing. Without root this refuses, with the gravest cause that it can see."""
+    """Run the guards without holding the drive. Without root, this always refuses."""
     host = LiveHost(root)
     drive = find_drive(host, device)
     if found := refusals(drive, host):

@@ -1,6 +1,7 @@
 """Whether a drive may be taken from the kernel. Each guard is a pure function of the drive and the host."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 
@@ -9,14 +10,14 @@ from ntbench.common.text import printable
 from ntbench.hostprep.drives import journal, references
 from ntbench.hostprep.drives.inventory import BLOCK, Drive, controller_folder, partitions_of
 from ntbench.hostprep.drives.usage import uses_of
-from ntbench.hostprep.drives.volumes import ProbedVolume, volumes
+from ntbench.hostprep.drives.volumes import volumes, volumes_of
 from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.facts import Signature, UnknownError
 from ntbench.hostprep.host.view import Host
 
 
 class Cause(Enum):
-    """From the gravest down. Only the last can be overridden, and only by `stage --erase`."""
+    """Why a drive is refused, most serious first. Only DATA can be overridden, by `stage --erase`."""
 
     BOOT = "it is the boot drive"
     OTHER_BOOT = "it is another system's boot drive"
@@ -40,7 +41,7 @@ _SIGNATURE_NAMES = {
     "dos": "an MBR partition table", "PMBR": "a protective MBR",
 }  # fmt: skip
 _CONTAINERS = ("LVM2_member", "crypto_LUKS", "linux_raid_member", "bcache")
-# udev opens a drive for a moment, to read only, after every change.
+# udev briefly opens a drive, read-only, after every change.
 _UDEV_PROGRAMS = ("systemd-udevd", "(udev-worker)")
 _KERNEL_DIRECT = "The direct source needs no binding."
 _ERASE = "If none of it is needed, `sudo ntbench stage MODEL {} --erase SERIAL` destroys it."
@@ -82,9 +83,8 @@ def not_isolated(drive: Drive, host: Host) -> Iterator[Refusal]:
         fix = f"Turn VMD off in the firmware, unless a system boots through it. {_KERNEL_DIRECT}"
         yield Refusal(Cause.UNFIT, "it is behind Intel VMD", fix)
     elif not pci.has_iommu(host) or pci.iommu_group(host, drive.address) is None:
-        yield Refusal(
-            Cause.UNFIT, "it has no IOMMU", f"`ntbench doctor` says how to turn it on. {_KERNEL_DIRECT}"
-        )
+        fix = f"`ntbench doctor` says how to turn it on. {_KERNEL_DIRECT}"
+        yield Refusal(Cause.UNFIT, "it has no IOMMU", fix)
     elif mates := pci.group_mates(host, drive.address):
         fix = f"Move the drive to a slot that is wired to the CPU. {_KERNEL_DIRECT}"
         yield Refusal(Cause.UNFIT, f"it shares its IOMMU group with {', '.join(mates)}", fix)
@@ -107,7 +107,7 @@ def in_use(drive: Drive, host: Host) -> Iterator[Refusal]:
 
 
 def _device_numbers(drive: Drive, host: Host) -> dict[str, str]:
-    """Each node of the drive, by its number as in /sys/dev."""
+    """The name of each device node of the drive, by its device number as written in /sys/dev."""
     disks = [namespace.name for namespace in drive.namespaces]
     blocks = disks + [partition for disk in disks for partition in partitions_of(host, disk)]
     numbers = {f"block/{host.require(f'{BLOCK}/{name}/dev')}": name for name in blocks}
@@ -121,31 +121,23 @@ def held_open(drive: Drive, host: Host) -> Iterator[Refusal]:
         numbers = _device_numbers(drive, host)
         for opener in host.openers():
             if opener.device in numbers and opener.program not in _UDEV_PROGRAMS:
-                seen = (
-                    f"/dev/{numbers[opener.device]} is held open by {opener.program} (process {opener.pid})"
-                )
+                seen = f"/dev/{numbers[opener.device]} is held open by {opener}"
                 yield Refusal(Cause.IN_USE, seen, "Wait for that program, or end it.")
-
-
-def _volumes(drive: Drive, host: Host) -> list[ProbedVolume]:
-    return [volume for namespace in drive.namespaces for volume in volumes(host, namespace)]
 
 
 def named_in_configuration(drive: Drive, host: Host) -> Iterator[Refusal]:
     wanted = references.references(host)
-    for volume in _volumes(drive, host):
+    for volume in volumes_of(drive, host):
         for reference in wanted:
             if references.names(host, reference.spec, volume):
                 seen = f"{volume.name} is named in {reference.place}"
-                fix = (
-                    "" if reference.boots else f"If it is no longer needed, take it out of {reference.place}."
-                )
-                yield Refusal(Cause.BOOT if reference.boots else Cause.NAMED, seen, fix)
+                fix = f"If it is no longer needed, take it out of {reference.place}."
+                yield Refusal(Cause.BOOT, seen) if reference.boots else Refusal(Cause.NAMED, seen, fix)
 
 
 def may_hide_what_is_named(drive: Drive, host: Host) -> Iterator[Refusal]:
     """The volumes inside an inactive LVM, LUKS or RAID have names that cannot be read from outside."""
-    for volume in _volumes(drive, host):
+    for volume in volumes_of(drive, host):
         closed = any(signature.kind in _CONTAINERS for signature in volume.signatures)
         if closed and not host.folder(f"{BLOCK}/{volume.name}/holders"):
             for place in dict.fromkeys(reference.place for reference in references.absent_devices(host)):
@@ -154,7 +146,7 @@ def may_hide_what_is_named(drive: Drive, host: Host) -> Iterator[Refusal]:
 
 
 def efi_partition(drive: Drive, host: Host) -> Iterator[Refusal]:
-    for volume in _volumes(drive, host):
+    for volume in volumes_of(drive, host):
         if volume.partition and volume.partition.kind == "efi":
             fix = "If that system is no longer needed, delete its partitions yourself first."
             yield Refusal(Cause.OTHER_BOOT, f"{volume.name} is an EFI system partition", fix)
@@ -170,13 +162,11 @@ def foreign_signatures(drive: Drive, host: Host) -> Iterator[Refusal]:
         found = list(volumes(host, namespace))
         ours = [v for v in found if v.partition and v.partition.kind == "staged"]
         for volume in found:
-            # A GPT is told of through its partitions; `foreign_bytes` refuses one that has none.
+            # A GPT is reported through its partitions; `foreign_bytes` refuses one that has none.
             kinds = [_describe(s) for s in volume.signatures if s.kind not in ("gpt", "PMBR")]
             if kinds or (volume.partition and [volume] != ours):
-                seen = (
-                    f"{volume.name} holds {' and '.join(kinds)}" if kinds else f"{volume.name} is a partition"
-                )
-                yield Refusal(Cause.DATA, seen, _ERASE.format(drive.address))
+                what = f"holds {' and '.join(kinds)}" if kinds else "is a partition"
+                yield Refusal(Cause.DATA, f"{volume.name} {what}", _ERASE.format(drive.address))
 
 
 def foreign_bytes(drive: Drive, host: Host) -> Iterator[Refusal]:
@@ -201,16 +191,14 @@ GUARDS: tuple[Guard, ...] = (
 
 
 def _cannot_tell(error: UnknownError, host: Host) -> Refusal:
-    try:
+    with suppress(UnknownError):
         if not host.process().is_root:
             return Refusal(Cause.UNKNOWN, "only root can examine it fully", "Run the command with sudo.")
-    except UnknownError:
-        pass
     return Refusal(Cause.UNKNOWN, str(error))
 
 
 def refusals(drive: Drive, host: Host) -> list[Refusal]:
-    """All that speaks against taking the drive, the gravest first."""
+    """Every reason not to take the drive, most serious first."""
     found = []
     for guard in GUARDS:
         try:
@@ -223,7 +211,7 @@ def refusals(drive: Drive, host: Host) -> list[Refusal]:
 
 
 def is_clear(drive: Drive, host: Host) -> bool:
-    """As `not refusals(...)`, but it stops at the first, and so reads no drive that is in use."""
+    """Like `not refusals(...)`, but stops at the first refusal, so that a drive in use is never read."""
     try:
         return not any(refusal for guard in GUARDS for refusal in guard(drive, host))
     except UnknownError:
@@ -231,7 +219,7 @@ def is_clear(drive: Drive, host: Host) -> bool:
 
 
 def gravest(found: list[Refusal]) -> list[Refusal]:
-    """What to tell the user. Nobody needs to hear how to free the boot drive."""
+    """The refusals to show. Advice on freeing a boot drive, or on erasing a drive in use, is left out."""
     causes = {Cause.BOOT} if found[0].cause is Cause.BOOT else set(Cause) - {Cause.DATA}
     only_data_known = all(refusal.cause in (Cause.DATA, Cause.UNKNOWN) for refusal in found)
     return found if only_data_known else [refusal for refusal in found if refusal.cause in causes]

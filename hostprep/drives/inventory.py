@@ -47,15 +47,16 @@ class Drive:
         return self.namespaces[0].path if self.namespaces else self.address
 
     @property
+    def capacity(self) -> str:
+        """In decimal units, as on the drive's label."""
+        units = (unit for unit in ((1e12, "TB"), (1e9, "GB")) if self.size_bytes >= 0.9995 * unit[0])
+        unit_bytes, name = next(units, (1e6, "MB"))
+        return f"{self.size_bytes / unit_bytes:.3g} {name}"
+
+    @property
     def title(self) -> str:
-        size = f", {format_capacity(self.size_bytes)}" if self.size_bytes else ""
+        size = f", {self.capacity}" if self.size_bytes else ""
         return f"{self.name} ({self.model}{size})"
-
-
-def format_capacity(size_bytes: int) -> str:
-    """Decimal, as on the drive's label."""
-    unit, name = next((u for u in ((1e12, "TB"), (1e9, "GB")) if size_bytes >= 0.9995 * u[0]), (1e6, "MB"))
-    return f"{size_bytes / unit:.3g} {name}"
 
 
 def controller_folder(drive: Drive) -> str:
@@ -117,7 +118,7 @@ def partitions_of(host: Host, disk: str) -> list[str]:
 
 
 def device_paths(drive: Drive) -> list[str]:
-    """The nodes that stand for the whole drive."""
+    """The device nodes of the controller and its namespaces, without partitions."""
     generic = [f"/dev/ng{namespace.name.removeprefix('nvme')}" for namespace in drive.namespaces]
     controller = [f"/dev/{drive.controller}"] if drive.controller else []
     return [namespace.path for namespace in drive.namespaces] + generic + controller

@@ -1,4 +1,4 @@
-"""The record of each bound drive. It lies in /run, so a reboot ends it together with the binding."""
+"""The journal of each bound drive. It is kept in /run, so a reboot clears it along with the binding."""
 
 import re
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Binding:
-    """Written before `bind` changes anything, and removed when all is as it was."""
+    """Written before `bind` changes anything, and removed once everything is restored."""
 
     address: str
     model: str
     serial: str
     size_bytes: int
-    names: tuple[str, ...]  # the drive's paths under /dev, which go when it is bound
+    names: tuple[str, ...]  # the drive's paths under /dev, which vanish when it is bound
     iommu_group: str
     earlier_driver: str
     earlier_override: str

@@ -1,4 +1,4 @@
-"""Where the system's configuration names a block device, which it will then want at the next boot."""
+"""The block devices that the system's configuration names, and that the next boot therefore needs."""
 
 import re
 from collections.abc import Iterator
@@ -94,7 +94,7 @@ def _is_device_path(path: str) -> bool:
 
 
 def names(host: Host, spec: str, volume: ProbedVolume) -> bool:
-    """Whether a spec means the volume. Case is ignored, since a near miss is reason enough to refuse."""
+    """Whether a spec refers to the volume. Case is ignored, since a near miss is reason enough to refuse."""
     tag, path = _parse(spec)
     if tag in _tags(volume):
         return True
@@ -104,7 +104,7 @@ def names(host: Host, spec: str, volume: ProbedVolume) -> bool:
 
 
 def absent_devices(host: Host) -> list[Reference]:
-    """What fstab and crypttab want, and no device answers to now."""
+    """The entries of fstab and crypttab that match no attached device."""
     return [
         reference
         for reference in _in_tables(host)

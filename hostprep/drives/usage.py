@@ -1,6 +1,6 @@
-"""Follows a drive upward, through every stack, to all that rests on it.
+"""Finds everything that is stacked on a drive: mounts, swap, device-mapper, RAID, loop devices and pools.
 
-The kernel's exclusive open is what detects most uses. This explains them, and works without root.
+Opening with O_EXCL detects most uses. This module names them for the user, and works without root.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ntbench.hostprep.drives.inventory import BLOCK, Drive, partitions_of
-from ntbench.hostprep.drives.volumes import signatures_of
+from ntbench.hostprep.drives.volumes import btrfs_members, signatures_of
 from ntbench.hostprep.host.mounts import MOUNTINFO, Mount, MountTable, unescape
 from ntbench.hostprep.host.view import Host
 
@@ -60,8 +60,7 @@ class _Walk:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._table = MountTable(host.require(MOUNTINFO))
-        self._mounts = self._table.mounts
-        self._overlays = {m: {*map(self._table.holding, m.layers)} for m in self._mounts if m.layers}
+        self._overlays = {m: {*map(self._table.holding, m.layers)} for m in self._table.mounts if m.layers}
         swaps = (host.read("/proc/swaps") or "").splitlines()[1:]
         self._swaps = [unescape(line.split()[0]) for line in swaps if line.strip()]
         loops = (name for name in host.folder(BLOCK) if re.fullmatch(r"loop\d+", name))
@@ -71,12 +70,6 @@ class _Walk:
 
     def _is_node_of(self, path: str, name: str) -> bool:
         return path.startswith("/dev/") and self._host.target(path) == f"/dev/{name}"
-
-    def _btrfs_members(self, name: str) -> tuple[str, ...]:
-        for volume in self._host.folder("/sys/fs/btrfs"):
-            if name in (members := self._host.folder(f"/sys/fs/btrfs/{volume}/devices")):
-                return members
-        return ()
 
     def _zfs_pool(self, name: str) -> str | None:
         """The imported pool that the device belongs to. A member's label is its pool's name."""
@@ -102,24 +95,22 @@ class _Walk:
 
     def _held_by(self, holder: str, chain: tuple[str, ...]) -> Iterator[Use]:
         label, fix = _holder(self._host, holder)
-        yield from self._or_else(self.uses(holder, (*chain, label)), Use((*chain, label), fix))
-
-    @staticmethod
-    def _or_else(uses: Iterator[Use], idle: Use) -> Iterator[Use]:
-        yield from list(uses) or [idle]
+        yield from list(self.uses(holder, (*chain, label))) or [Use((*chain, label), fix)]
 
     def _file_systems(self, name: str, chain: tuple[str, ...]) -> Iterator[Use]:
-        number, members = self._host.hint(f"{BLOCK}/{name}/dev"), self._btrfs_members(name)
-        for mount in self._mounts:
+        number, members = self._host.hint(f"{BLOCK}/{name}/dev"), btrfs_members(self._host, name)
+        for mount in self._table.mounts:
             if mount.device == number or any(self._is_node_of(s, name) for s in mount.source.split(":")):
                 yield from self._mounted(mount, chain)
             elif any(self._is_node_of(mount.source, member) for member in members):
                 yield from self._mounted(mount, (*chain, "btrfs member"))
         if pool := self._zfs_pool(name):
             chain = (*chain, f"ZFS pool {pool}")
-            datasets = (m for m in self._mounts if m.file_system == "zfs" and m.source.split("/")[0] == pool)
-            uses = (use for mount in datasets for use in self._mounted(mount, chain))
-            yield from self._or_else(uses, Use(chain, _command("zpool", "export", pool)))
+            datasets = (
+                m for m in self._table.mounts if m.file_system == "zfs" and m.source.split("/")[0] == pool
+            )
+            uses = [use for mount in datasets for use in self._mounted(mount, chain)]
+            yield from uses or [Use(chain, _command("zpool", "export", pool))]
 
     def uses(self, name: str, chain: tuple[str, ...]) -> Iterator[Use]:
         if name in self._visited:

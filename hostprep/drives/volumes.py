@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ntbench.hostprep.drives.inventory import BLOCK, NamespaceDevice, partitions_of
+from ntbench.hostprep.drives.inventory import BLOCK, Drive, NamespaceDevice, partitions_of
 from ntbench.hostprep.host.facts import PARTITION_KINDS, Contents, PartitionContents, Signature, UnknownError
 from ntbench.hostprep.host.view import Host
 
@@ -34,15 +34,14 @@ def _udev_partition(host: Host, name: str) -> PartitionContents:
     properties = _udev_properties(host, name)
     entry_type, uuid, label = (properties.get(f"ID_PART_ENTRY_{key}", "") for key in ("TYPE", "UUID", "NAME"))
     kind = PARTITION_KINDS.get(entry_type, "other")
-    return PartitionContents(
-        host.number(f"{BLOCK}/{name}/partition"), kind, uuid, label, _udev_signatures(properties)
-    )
+    number = host.number(f"{BLOCK}/{name}/partition")
+    return PartitionContents(number, kind, uuid, label, _udev_signatures(properties))
 
 
 def _known_contents(host: Host, namespace: str) -> Contents:
     try:
         return host.contents(f"/dev/{namespace}")
-    except UnknownError:  # a guard of its own refuses for that
+    except UnknownError:  # the guard `foreign_bytes` refuses an unreadable drive
         partitions = tuple(_udev_partition(host, name) for name in partitions_of(host, namespace))
         return Contents(_udev_signatures(_udev_properties(host, namespace)), partitions)
 
@@ -54,8 +53,18 @@ def volumes(host: Host, namespace: NamespaceDevice) -> Iterator[ProbedVolume]:
         yield ProbedVolume(f"{namespace.name}p{partition.number}", partition.signatures, partition)
 
 
+def volumes_of(drive: Drive, host: Host) -> list[ProbedVolume]:
+    return [volume for namespace in drive.namespaces for volume in volumes(host, namespace)]
+
+
+def btrfs_members(host: Host, name: str) -> tuple[str, ...]:
+    """All the devices of the mounted btrfs that the named device belongs to, if any."""
+    groups = (host.folder(f"/sys/fs/btrfs/{uuid}/devices") for uuid in host.folder("/sys/fs/btrfs"))
+    return next((members for members in groups if name in members), ())
+
+
 def signatures_of(host: Host, name: str) -> tuple[Signature, ...]:
-    """Of any block device."""
+    """The signatures on any block device, NVMe or not."""
     if not (match := re.fullmatch(r"(nvme\d+n\d+)(?:p(\d+))?", name)):
         return _udev_signatures(_udev_properties(host, name))
     contents = _known_contents(host, match[1])

@@ -1,4 +1,4 @@
-"""What the host is asked besides its files. Snapshots store these records."""
+"""The records that the probes return. Snapshots store them, so their field names are a file format."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,7 +19,7 @@ class UnknownError(Exception):
 
 @dataclass(frozen=True)
 class Process:
-    """The process that asks."""
+    """This process's privileges, and how much of the host it sees."""
 
     is_root: bool
     container: str  # why it may see only a part of the host; empty if it sees all
@@ -34,6 +34,9 @@ class Opener:
     pid: int
     program: str
     device: str  # "block/259:0" or "char/245:0", as under /sys/dev
+
+    def __str__(self) -> str:
+        return f"{self.program} (process {self.pid})"
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Software:
 
 @dataclass(frozen=True)
 class DirectRead:
-    """A trial of O_DIRECT where the models lie."""
+    """The result of a trial O_DIRECT read in the models' folder."""
 
     file_system: str
     error: str = ""

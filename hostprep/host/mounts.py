@@ -38,7 +38,7 @@ def _parse(line: str) -> Mount:
 class MountTable:
     def __init__(self, mountinfo: str) -> None:
         self.mounts = tuple(_parse(line) for line in mountinfo.split("\n") if line)
-        self._visible = {mount.point: mount for mount in self.mounts}  # the last covers the others
+        self._visible = {mount.point: mount for mount in self.mounts}  # a later mount hides an earlier one
 
     def holding(self, path: str) -> Mount | None:
         points = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))

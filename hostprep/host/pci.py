@@ -42,17 +42,8 @@ def normalise_address(text: str) -> str | None:
     return match and f"{int(match[1] or '0', 16):04x}:{match[2]}"
 
 
-def addresses_in(path: str) -> list[str]:
-    """The PCI functions on the way to a device, from the root port down."""
-    return [part for part in path.split("/") if ADDRESS.fullmatch(part)]
-
-
-def device_class(host: Host, address: str) -> str:
-    return host.require(f"{DEVICES}/{address}/class")
-
-
 def is_bridge(host: Host, address: str) -> bool:
-    return device_class(host, address).startswith(_BRIDGE_CLASS)
+    return host.require(f"{DEVICES}/{address}/class").startswith(_BRIDGE_CLASS)
 
 
 def is_behind_vmd(address: str) -> bool:
@@ -73,7 +64,7 @@ def iommu_group(host: Host, address: str) -> str | None:
 
 
 def group_mates(host: Host, address: str) -> list[str]:
-    """The other functions in its IOMMU group, but for bridges, which VFIO tolerates."""
+    """The other functions in its IOMMU group, except bridges, which VFIO tolerates."""
     members = host.folder(f"{DEVICES}/{address}/iommu_group/devices")
     return [m for m in members if m != address and not (ADDRESS.fullmatch(m) and is_bridge(host, m))]
 
@@ -89,8 +80,9 @@ def _link(host: Host, address: str, which: str) -> PcieLink | None:
     return PcieLink(_GENERATIONS[speed], int(width)) if known else None
 
 
-def route(host: Host, address: str) -> PciePath | None:
-    upward = addresses_in(host.target(f"{DEVICES}/{address}") or "")[::-1]
+def pcie_path(host: Host, address: str) -> PciePath | None:
+    sysfs_path = host.target(f"{DEVICES}/{address}") or ""
+    upward = [part for part in reversed(sysfs_path.split("/")) if ADDRESS.fullmatch(part)]
     capable, current = _link(host, address, "max"), _link(host, address, "current")
     if not capable or not current:
         return None

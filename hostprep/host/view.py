@@ -2,10 +2,10 @@
 
 import errno
 import os
-import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +14,7 @@ from ntbench.common.files import opened
 from ntbench.hostprep.host.facts import Contents, DirectRead, Nvidia, Opener, Process, Software, UnknownError
 from ntbench.hostprep.host.probes import contents, direct_io, grub, nvidia, process, software
 
-# Each question that a host answers, and the shape of its answer.
+# Each question that a host answers, and the type of its answer.
 QUESTIONS: dict[str, Any] = {
     "file": str | None,
     "folder": tuple[str, ...],
@@ -59,7 +59,7 @@ class Host(ABC):
         return cast(tuple[Opener, ...], self.answer("openers"))
 
     def busy(self, device: str) -> bool:
-        """Whether something has claimed the block device, or a partition of it, for itself."""
+        """Whether the block device, or a partition of it, is held exclusively."""
         return cast(bool, self.answer("busy", device))
 
     def contents(self, device: str) -> Contents:
@@ -85,7 +85,7 @@ class Host(ABC):
         return target and target.rpartition("/")[2]
 
     def hint(self, path: str) -> str:
-        """A file's stripped text, or nothing. For what describes, never for what decides."""
+        """A file's stripped text, or "" if it cannot be read. Use `require` if that must be an error."""
         try:
             return (self.read(path) or "").strip()
         except UnknownError:
@@ -102,30 +102,26 @@ class Host(ABC):
         return int(text)
 
 
-def _unless_it_hangs(probe: Callable[[], object]) -> object:
-    """A dead network mount, a failing drive or a wedged GPU driver blocks its caller for ever."""
-    outcomes: queue.SimpleQueue[object] = queue.SimpleQueue()
+def _with_timeout(probe: Callable[[], object]) -> object:
+    """A dead network mount, a failing drive or a hung GPU driver would block the caller for ever."""
+    future = Future[object]()
 
     def work() -> None:
         try:
-            outcomes.put(probe())
+            future.set_result(probe())
         except Exception as error:
-            outcomes.put(error)
+            future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    try:
-        outcome = outcomes.get(timeout=_HANG_S)
-    except queue.Empty:
-        raise TimeoutError(errno.ETIMEDOUT, f"no answer within {_HANG_S} s") from None
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    threading.Thread(target=work, daemon=True).start()  # an executor's thread would be joined at exit
+    if not wait([future], _HANG_S).done:
+        raise TimeoutError(errno.ETIMEDOUT, f"no answer within {_HANG_S} s")
+    return future.result()
 
 
 class LiveHost(Host):
-    """This machine, or a tree under `root` that stands for one.
+    """This machine, or a fixture tree under `root`.
 
-    It asks each question once and keeps the answer, so make a new one to look again.
+    Answers are cached, so make a new instance to see a change.
     """
 
     def __init__(self, root: Path = Path("/"), models: Path | None = None) -> None:
@@ -161,10 +157,9 @@ class LiveHost(Host):
                 case "target":
                     return self._follow(path)
                 case "efi_variable":
-                    files = self.path("/sys/firmware/efi/efivars").glob(f"{subject}-*")
-                    return next(
-                        (f.read_bytes()[4:].replace(b"\0", b"").decode("latin-1") for f in files), None
-                    )
+                    for file in self.path("/sys/firmware/efi/efivars").glob(f"{subject}-*"):
+                        return file.read_bytes()[4:].replace(b"\0", b"").decode("latin-1")
+                    return None
         except (FileNotFoundError, NotADirectoryError):
             return () if question == "folder" else None
         probes: dict[str, Callable[[], object]] = {
@@ -177,10 +172,10 @@ class LiveHost(Host):
             "direct_read": partial(direct_io.try_read, self._models),
             "grub_arguments": partial(grub.arguments, self.root),
         }
-        return _unless_it_hangs(probes[question])
+        return _with_timeout(probes[question])
 
     def _follow(self, path: Path) -> str:
-        # One open is far cheaper than a look at each component, and O_PATH wakes no device.
+        # One open is far cheaper than resolving each component, and O_PATH wakes no device.
         with opened(path, os.O_PATH) as descriptor:
             target = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
         return target.removeprefix(str(self.root).rstrip("/")) or "/"

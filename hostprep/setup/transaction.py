@@ -1,13 +1,13 @@
-"""Carries out a setup plan under a journal, and takes it back.
+"""Applies a setup plan under a journal, and undoes it.
 
-The journal holds each file's earlier text before that file is touched. `undo` goes by what it finds
-in the files, so it also repairs an `apply` or an `undo` that was cut short.
+The journal records each file's text before the file is changed. An undo acts on what it finds in the
+files, so it also repairs an apply or an undo that was killed.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ntbench.common.errors import NtbenchError, RefusedError
@@ -16,6 +16,7 @@ from ntbench.hostprep import records
 from ntbench.hostprep.changes.files import remove_file, write_file
 from ntbench.hostprep.changes.lock import host_lock
 from ntbench.hostprep.changes.programs import run_program
+from ntbench.hostprep.changes.rollback import explained, rollback_on_failure
 from ntbench.hostprep.changes.user import User
 from ntbench.hostprep.host.cmdline import split_arguments
 from ntbench.hostprep.host.facts import UnknownError
@@ -27,6 +28,7 @@ from ntbench.hostprep.setup.plan import SetupPlan, plan_setup
 
 JOURNAL = "/var/lib/ntbench/setup.json"
 FORMAT_VERSION = 1
+_explained = partial(explained, "a file", "Remove that obstacle, and run the command again.", NtbenchError)
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,11 @@ class Round:
 
     edits: tuple[Edit, ...]
     new_folders: tuple[str, ...] = ()
-    earlier_entries: tuple[str, ...] = ()  # boot loader entries; any others have inherited our arguments
+    earlier_entries: tuple[str, ...] = ()  # boot loader entries; later ones inherit our arguments
     refresh: Refresh | None = None
     output_before: str | None = None  # the text of the file that `refresh` writes
     output_after: str | None = None
-    boot_files: tuple[str, ...] = ()  # what /boot held, which shows whether the kernels have changed
+    boot_files: tuple[str, ...] = ()  # the names in /boot, to tell later whether the kernels have changed
     finished: bool = False
 
 
@@ -48,30 +50,17 @@ class Journal:
     rounds: tuple[Round, ...] = ()
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    fix = "Remove that obstacle, and run the command again."
-    try:
-        yield
-    except OSError as error:
-        raise NtbenchError(f"Cannot change {error.filename}: {error.strerror}.", fix) from error
-    except UnknownError as error:
-        raise NtbenchError(f"Cannot go on: {error}.", fix) from error
-
-
-class _Setup:
+class _Transaction:
     def __init__(self, root: Path, lock: int) -> None:
         self._root = root
         self._lock = lock
+        self.path = LiveHost(root).path
         self.rounds: tuple[Round, ...] = ()
         if (text := self.read(JOURNAL)) is not None:
             fix = "It holds the earlier text of each file. Restore them by hand, then remove it."
             self.rounds = records.parse(
                 Journal, text, version=FORMAT_VERSION, what=f"journal {JOURNAL}", fix=fix
             ).rounds
-
-    def path(self, path: str) -> Path:
-        return self._root / path.lstrip("/")
 
     def read(self, path: str | None) -> str | None:
         return LiveHost(self._root).read(path) if path else None
@@ -87,7 +76,7 @@ class _Setup:
 
     def save(self, *rounds: Round) -> None:
         remove_leftovers(self.path(JOURNAL))
-        if rounds:  # for root alone: GRUB's menu may hold a password's hash
+        if rounds:  # readable only by root: GRUB's menu may hold a password hash
             write_file(self.path(JOURNAL), records.dump(Journal(rounds), version=FORMAT_VERSION), 0o600)
         else:
             remove_file(self.path(JOURNAL))
@@ -104,15 +93,12 @@ class _Setup:
             earlier_entries=tuple(sorted(entries)),
             refresh=plan.refresh,
             output_before=self.read(plan.refresh.output if plan.refresh else None),
-            boot_files=self._boot_files(),
+            boot_files=LiveHost(self._root).folder("/boot"),
         )
-
-    def _boot_files(self) -> tuple[str, ...]:
-        return LiveHost(self._root).folder("/boot")
 
     def _run(self, refresh: Refresh) -> None:
         run_program(self._root, refresh.command, self._lock)
-        # The journal must not call this done while a power cut could still empty the menu.
+        # Sync before the round is marked as finished, or a power cut could leave an empty menu.
         if refresh.output:
             with opened(self.path(refresh.output), os.O_RDONLY) as descriptor:
                 os.fsync(descriptor)
@@ -160,7 +146,7 @@ class _Setup:
                         self.put(path, rewrite(text, "entry", edit.change.inverse()))
 
     def _revert(self, edits: tuple[Edit, ...]) -> list[str]:
-        """Take back all that can be, and return what cannot."""
+        """Revert every edit that can be, and return a message for each of the others."""
         problems = []
         for edit in reversed(edits):
             try:
@@ -169,14 +155,14 @@ class _Setup:
                 problems.append(f"{edit.path} was left as it is: {error}.")
         return problems
 
-    def _earlier_menu_holds(self, last: Round, menu: str) -> bool:
-        """Not once a kernel has come or gone: that menu might not boot."""
-        if last.output_after is None:  # cut short, so the menu may be in any state
-            return self._boot_files() == last.boot_files
+    def _can_restore_menu(self, last: Round, menu: str) -> bool:
+        """Whether the saved menu is safe to restore. After a kernel update it might not boot."""
+        if last.output_after is None:  # interrupted, so the menu may be in any state
+            return LiveHost(self._root).folder("/boot") == last.boot_files
         return self.read(menu) in (last.output_before, last.output_after)
 
     def _refresh_back(self, last: Round, refresh: Refresh) -> None:
-        if refresh.output and self._earlier_menu_holds(last, refresh.output):
+        if refresh.output and self._can_restore_menu(last, refresh.output):
             self.put(refresh.output, last.output_before)
             remove_file(self.path(f"{refresh.output}.new"))  # left by a killed grub-mkconfig
         else:
@@ -185,7 +171,7 @@ class _Setup:
 
     def undo_last(self) -> Round:
         *earlier, last = self.rounds
-        if last.finished:  # so that an `apply` after a kill here does not trust the files
+        if last.finished:  # if this undo is killed, the next apply completes it first
             self.save(*earlier, replace(last, finished=False))
         problems = self._revert(last.edits)
         self._revert_later_entries(last)
@@ -207,43 +193,33 @@ class _Setup:
         if self.rounds and not self.rounds[-1].finished:
             self.undo_last()
 
-
-def _roll_back(setup: _Setup, failure: BaseException) -> None:
-    cause = str(failure).strip() if isinstance(failure, NtbenchError) else "The setup was interrupted."
-    try:
+    def roll_back(self) -> str:
         with _explained():
-            setup.undo_unfinished()
-    except NtbenchError as error:
-        fix = "Do not reboot before `sudo ntbench setup --undo` succeeds."
-        raise NtbenchError(f"{cause}\nThe rollback failed too: {error.cause}", fix) from failure
-    if isinstance(failure, NtbenchError):
-        raise NtbenchError(cause, "All was rolled back.") from failure
+            self.undo_unfinished()
+        return "All was rolled back."
 
 
 def apply_setup(user: User | None, root: Path = Path("/")) -> SetupPlan:
-    """Returns what was done."""
+    """Return the plan that was applied."""
     if reason := LiveHost(root).process().container:
         raise RefusedError(
             f"Not changing anything: {reason}.", "Run `sudo ntbench setup --apply` on the host."
         )
     with host_lock(root) as lock, _explained():
-        setup = _Setup(root, lock)
+        setup = _Transaction(root, lock)
         setup.undo_unfinished()
         plan = plan_setup(LiveHost(root), user)
-        try:
-            with _explained():
-                if plan.edits:
-                    setup.apply(plan)
-        except BaseException as failure:
-            _roll_back(setup, failure)
-            raise
+        if plan.edits:
+            fix = "Do not reboot before `sudo ntbench setup --undo` succeeds."
+            with rollback_on_failure("setup", setup.roll_back, fix), _explained():
+                setup.apply(plan)
         return plan
 
 
 def undo_setup(root: Path = Path("/")) -> list[Edit]:
-    """Returns what was taken back. It works in a chroot too, to rescue a host that will not boot."""
+    """Return the edits that were undone. This also works in a chroot, to rescue a host that will not boot."""
     with host_lock(root) as lock, _explained():
-        setup, edits = _Setup(root, lock), list[Edit]()
+        setup, edits = _Transaction(root, lock), list[Edit]()
         while setup.rounds:
             edits += setup.undo_last().edits
         setup.save()

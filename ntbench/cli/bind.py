@@ -30,12 +30,11 @@ def _show_plan(device: str) -> None:
     ]
     if binding.user_id is not None:
         steps.append(f"give /dev/vfio/{binding.iommu_group} to user {binding.user_id}")
-    typer.echo(
-        f"{describe_drive(drive)}\nThe guards found nothing against it. Without --dry-run, bind would:"
-    )
-    typer.echo(
-        "".join(f"  {number}. {step}\n" for number, step in enumerate(steps, 1)) + "Nothing was changed."
-    )
+    typer.echo(describe_drive(drive))
+    typer.echo("The guards found nothing against it. Without --dry-run, bind would:")
+    for number, step in enumerate(steps, 1):
+        typer.echo(f"  {number}. {step}")
+    typer.echo("Nothing was changed.")
 
 
 def command(

@@ -1,4 +1,4 @@
-"""The typed confirmation before a drive is taken. Typing its serial number cannot be done by habit."""
+"""The confirmation before a drive is taken. A serial number, unlike "y", is not typed out of habit."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -12,14 +12,12 @@ if TYPE_CHECKING:
 
 
 def describe_drive(drive: "Drive") -> str:
-    from ntbench.hostprep.drives.inventory import format_capacity
-
     rows = {
         "Drive": ", ".join(namespace.path for namespace in drive.namespaces),
         "PCI address": drive.address,
         "Model": drive.model,
         "Serial number": drive.serial,
-        "Size": format_capacity(drive.size_bytes),
+        "Size": drive.capacity,
     }
     return "\n".join(f"  {name:<14} {value}" for name, value in rows.items())
 

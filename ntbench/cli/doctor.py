@@ -21,13 +21,12 @@ _COLOURS = {
     "pass": "green", "warn": "yellow", "fail": "red", "yes": "green", "no": "yellow",
     "bindable": "green", "bound": "green", "refused": "yellow",
 }  # fmt: skip
-_INDENT = " " * 12
 
 
 def _row(word: str, text: str, *details: str) -> None:
     typer.echo(f"  {typer.style(f'{word:<9}', fg=_COLOURS.get(word))} {text}".rstrip())
     for detail in details:
-        typer.echo(f"{_INDENT}  {detail}")
+        typer.echo(" " * 14 + detail)
 
 
 def _show(diagnosis: "Diagnosis") -> None:
@@ -43,10 +42,8 @@ def _show(diagnosis: "Diagnosis") -> None:
     )
     for requirement in diagnosis.ntransformer:
         if not requirement.met:
-            _row(
-                "unknown" if requirement.met is None else "differs",
-                f"{requirement.wants}: {requirement.seen}",
-            )
+            word = "unknown" if requirement.met is None else "differs"
+            _row(word, f"{requirement.wants}: {requirement.seen}")
 
     typer.secho("\nWhat can run now", bold=True)
     for kind, options in (("back end", diagnosis.backends), ("source", diagnosis.sources)):
@@ -63,6 +60,7 @@ def _show(diagnosis: "Diagnosis") -> None:
 
 def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "Diagnosis":
     from ntbench.hostprep.doctor.diagnosis import diagnose
+    from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
     from ntbench.hostprep.host.view import LiveHost
 
     if replay and (save or models):
@@ -72,10 +70,6 @@ def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "D
         )
     if models and not os.path.exists(models):  # noqa: PTH110 - Path.exists raises where access is denied
         raise InputError(f"Cannot find {models}.", "Name a model, or the folder that holds your models.")
-    if not replay and not save:
-        return diagnose(LiveHost(models=models))
-    from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
-
     if replay:
         return diagnose(load_snapshot(replay))
     diagnosis = diagnose(host := LiveHost(models=models))

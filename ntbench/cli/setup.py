@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def _show(plan: "SetupPlan") -> None:
+def _show(plan: "SetupPlan", next_step: str) -> None:
     for edit in plan.edits:
         for line in edit.diff().split("\n"):
             typer.secho(printable(line.expandtabs()), fg=_COLOURS.get(line[:1]))
@@ -22,6 +22,7 @@ def _show(plan: "SetupPlan") -> None:
         typer.echo(f"With these comes a run of: {' '.join(plan.refresh.command)}\n")
     for note in plan.notes:
         typer.echo(f"{printable(note)}\n")
+    typer.echo(next_step if plan.edits else "No file needs a change.")
 
 
 def _preview() -> None:
@@ -29,22 +30,14 @@ def _preview() -> None:
     from ntbench.hostprep.host.view import LiveHost
     from ntbench.hostprep.setup.plan import plan_setup
 
-    _show(plan := plan_setup(LiveHost(), plain_user()))
-    typer.echo(
-        "Nothing was changed. To do it: sudo ntbench setup --apply"
-        if plan.edits
-        else "No file needs a change."
-    )
+    _show(plan_setup(LiveHost(), plain_user()), "Nothing was changed. To do it: sudo ntbench setup --apply")
 
 
 def _apply() -> None:
     from ntbench.hostprep.changes.user import plain_user
     from ntbench.hostprep.setup.transaction import apply_setup
 
-    _show(plan := apply_setup(plain_user()))
-    typer.echo(
-        "Done. To take it back: sudo ntbench setup --undo" if plan.edits else "No file needs a change."
-    )
+    _show(plan := apply_setup(plain_user()), "Done. To take it back: sudo ntbench setup --undo")
     if plan.needs_reboot:
         typer.echo("New kernel arguments take effect at a reboot. After it, run: ntbench doctor")
     elif plan.edits:

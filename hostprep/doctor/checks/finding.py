@@ -23,10 +23,12 @@ class Finding:
 
 @dataclass(frozen=True)
 class Rating:
+    """What a check's function returns. `Check.run` completes it to a finding."""
+
     status: Status
     seen: str
     fix: str | None = None
-    device: str = ""  # a PCI address, where the check has an outcome for each device
+    device: str = ""  # a PCI address, where the check rates each device
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,16 @@ class Check:
     def run(self, host: Host) -> list[Finding]:
         try:
             result = self.look(host)
-            outcomes = [result] if isinstance(result, Rating) else list(result)
+            ratings = [result] if isinstance(result, Rating) else list(result)
         except UnknownError as error:
             needs_root = "Permission denied" in str(error)
             seen = re.sub(r"[0-9a-f]{32}", "*", str(error))  # a boot loader entry is named by the machine id
-            outcomes = [Rating("unknown", seen, "sudo ntbench doctor" if needs_root else None)]
-        return [
-            Finding(
-                printable(f"{self.id}:{o.device}".rstrip(":")),
-                o.status,
-                printable(o.seen),
-                self.why,
-                o.fix and printable(o.fix),
-            )
-            for o in outcomes
-        ]
+            ratings = [Rating("unknown", seen, "sudo ntbench doctor" if needs_root else None)]
+        return [self._finding(rating) for rating in ratings]
+
+    def _finding(self, rating: Rating) -> Finding:
+        name, fix = f"{self.id}:{rating.device}".rstrip(":"), rating.fix and printable(rating.fix)
+        return Finding(printable(name), rating.status, printable(rating.seen), self.why, fix)
 
 
 def version_of(text: str) -> tuple[int, ...]:

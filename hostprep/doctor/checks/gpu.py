@@ -105,6 +105,7 @@ def nvrtc(host: Host) -> Rating:
 
 
 def _which(host: Host, card: NvmlGpu) -> str:
+    """A finding's id ends in the card's address only where there are several cards."""
     return card.address or "" if len(cards(host)) > 1 else ""
 
 
@@ -123,10 +124,10 @@ def bar1(host: Host) -> Iterator[Rating]:
             yield Rating("unknown", "the driver does not report it", device=_which(host, card))
 
 
-def card_route(host: Host, card: NvmlGpu) -> pci.PciePath | None:
-    """From sysfs, or from the driver where a sandbox or a hypervisor hides the bridges."""
-    if card.address and not is_virtual(host) and (route := pci.route(host, card.address)):
-        return route
+def card_path(host: Host, card: NvmlGpu) -> pci.PciePath | None:
+    """The card's PCIe path from sysfs, or from NVML where a sandbox or a hypervisor hides the bridges."""
+    if card.address and not is_virtual(host) and (path := pci.pcie_path(host, card.address)):
+        return path
     if not (card.link_generation and card.link_width):
         return None
     now = pci.PcieLink(card.link_generation, card.link_width)
@@ -135,15 +136,15 @@ def card_route(host: Host, card: NvmlGpu) -> pci.PciePath | None:
 
 def gpu_link(host: Host) -> Iterator[Rating]:
     for card in cards(host):
-        if not (route := card_route(host, card)):
+        if not (path := card_path(host, card)):
             yield Rating("unknown", "neither the kernel nor the driver reports it", device=_which(host, card))
             continue
         # An idle GPU drops its link's speed to save power, so only the width counts here.
-        reached = pci.PcieLink(route.allowed.generation, min(route.allowed.width, route.current.width))
-        seen = f"capable of {route.capable}; {reached} up to the root port"
-        if route.current.generation < reached.generation:
-            seen += f" ({route.current} while idle)"
-        if reached.bytes_per_s < route.capable.bytes_per_s:
+        reached = pci.PcieLink(path.allowed.generation, min(path.allowed.width, path.current.width))
+        seen = f"capable of {path.capable}; {reached} up to the root port"
+        if path.current.generation < reached.generation:
+            seen += f" ({path.current} while idle)"
+        if reached.bytes_per_s < path.capable.bytes_per_s:
             fix = "Use the x16 slot that is wired to the CPU, and see whether an M.2 drive shares its lanes."
             yield Rating("warn", seen, fix, _which(host, card))
         else:

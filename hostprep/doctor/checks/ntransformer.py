@@ -20,7 +20,7 @@ _FIXED_BRANCH = 575
 class Requirement:
     wants: str
     seen: str
-    met: bool | None  # None: it cannot be told
+    met: bool | None  # None: unknown
 
 
 def _kernel(host: Host) -> tuple[str, bool]:
@@ -84,13 +84,13 @@ _REQUIREMENTS: dict[str, Callable[[Host], tuple[str, bool]]] = {
 }
 
 
+def _requirement(wants: str, host: Host) -> Requirement:
+    try:
+        seen, met = _REQUIREMENTS[wants](host)
+    except UnknownError as error:
+        return Requirement(wants, printable(str(error)), None)
+    return Requirement(wants, printable(seen), met)
+
+
 def requirements(host: Host) -> tuple[Requirement, ...]:
-    found = []
-    for wants, look in _REQUIREMENTS.items():
-        met: bool | None
-        try:
-            seen, met = look(host)
-        except UnknownError as error:
-            seen, met = str(error), None
-        found.append(Requirement(wants, printable(seen), met))
-    return tuple(found)
+    return tuple(_requirement(wants, host) for wants in _REQUIREMENTS)

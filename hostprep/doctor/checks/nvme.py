@@ -107,20 +107,18 @@ def memlock(host: Host) -> Rating:
 
 def drive_links(host: Host) -> Iterator[Rating]:
     for drive in list_drives(host):
-        route = pci.route(host, drive.address)
-        if is_virtual(host) or not route:
-            why = (
-                "a virtual machine does not show the real link" if is_virtual(host) else "no link is reported"
-            )
+        path = pci.pcie_path(host, drive.address)
+        if (virtual := is_virtual(host)) or not path:
+            why = "a virtual machine does not show the real link" if virtual else "no link is reported"
             yield Rating("unknown", f"{drive.model}: {why}", device=drive.address)
             continue
-        rate = format_rate(route.current.bytes_per_s)
-        seen = f"{drive.model}: capable of {route.capable}; {route.current} ({rate}) up to the root port"
-        if route.current.bytes_per_s < route.allowed.bytes_per_s:
+        rate = format_rate(path.current.bytes_per_s)
+        seen = f"{drive.model}: capable of {path.capable}; {path.current} ({rate}) up to the root port"
+        if path.current.bytes_per_s < path.allowed.bytes_per_s:
             fix = "Look again under load. If it stays so, reseat the drive and check the firmware."
             yield Rating("warn", seen, fix, drive.address)
-        elif route.allowed.bytes_per_s < route.capable.bytes_per_s:
-            fix = f"The port {route.limited_by} limits it. Move the drive to a faster slot, if there is one."
+        elif path.allowed.bytes_per_s < path.capable.bytes_per_s:
+            fix = f"The port {path.limited_by} limits it. Move the drive to a faster slot, if there is one."
             yield Rating("warn", seen, fix, drive.address)
         else:
             yield Rating("pass", seen, device=drive.address)

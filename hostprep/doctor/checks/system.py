@@ -1,4 +1,4 @@
-"""The kernel, memory, and the place where the models lie."""
+"""The kernel, memory, and the file system that holds the models."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""The only code that asks the live machine anything but the text of a file."""
+"""Queries of the live machine that take more than reading a file."""

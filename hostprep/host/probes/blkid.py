@@ -41,11 +41,9 @@ _PROTOTYPES = {
 
 @dataclass(frozen=True)
 class PartitionEntry:
-    """A row of a partition table."""
-
     number: int
     start_bytes: int
-    size_bytes: int
+    size_bytes: int  # clipped to the drive: a table copied from a larger one reaches past the end
     kind: str
     uuid: str
     label: str
@@ -75,7 +73,7 @@ def _probe(descriptor: int, start_bytes: int, size_bytes: int) -> Iterator[int]:
     probe = library.blkid_new_probe()
     try:
         _checked(library.blkid_probe_set_device(probe, descriptor, start_bytes, size_bytes) if probe else -1)
-        # A damaged signature still stands for somebody's data.
+        # A signature with a bad checksum may still belong to somebody's data.
         wanted = BLKID_SUBLKS_TYPE | BLKID_SUBLKS_UUID | BLKID_SUBLKS_LABEL | BLKID_SUBLKS_BADCSUM
         library.blkid_probe_set_superblocks_flags(probe, wanted | BLKID_SUBLKS_MAGIC)
         library.blkid_probe_enable_partitions(probe, 1)
@@ -109,12 +107,14 @@ def signatures(
     return tuple(dict.fromkeys(found))
 
 
-def _entry(partition: int) -> PartitionEntry:
+def _entry(partition: int, drive_bytes: int) -> PartitionEntry:
     library = _library()
+    start_bytes = library.blkid_partition_get_start(partition) * _SECTOR_BYTES
+    size_bytes = library.blkid_partition_get_size(partition) * _SECTOR_BYTES
     return PartitionEntry(
         number=library.blkid_partition_get_partno(partition),
-        start_bytes=library.blkid_partition_get_start(partition) * _SECTOR_BYTES,
-        size_bytes=library.blkid_partition_get_size(partition) * _SECTOR_BYTES,
+        start_bytes=start_bytes,
+        size_bytes=max(0, min(size_bytes, drive_bytes - start_bytes)),
         kind=_text(library.blkid_partition_get_type_string(partition))
         or hex(library.blkid_partition_get_type(partition)),
         uuid=_text(library.blkid_partition_get_uuid(partition)),
@@ -128,4 +128,4 @@ def partition_table(descriptor: int, size_bytes: int) -> tuple[PartitionEntry, .
     with _probe(descriptor, 0, size_bytes) as probe:
         table = library.blkid_probe_get_partitions(probe)
         count = library.blkid_partlist_numof_partitions(table) if table else 0
-        return tuple(_entry(library.blkid_partlist_get_partition(table, index)) for index in range(count))
+        return tuple(_entry(library.blkid_partlist_get_partition(table, i), size_bytes) for i in range(count))

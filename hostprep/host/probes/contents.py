@@ -51,14 +51,9 @@ def _first_data(descriptor: int, size_bytes: int) -> int | None:
     return None
 
 
-def _clipped(entry: blkid.PartitionEntry, drive_bytes: int) -> int:
-    """The partition's size. A table that was copied from a larger drive reaches past the end."""
-    return max(0, min(entry.size_bytes, drive_bytes - entry.start_bytes))
-
-
-def _partition(descriptor: int, entry: blkid.PartitionEntry, drive_bytes: int) -> PartitionContents:
+def _partition(descriptor: int, entry: blkid.PartitionEntry) -> PartitionContents:
     kind = PARTITION_KINDS.get(entry.kind, "other")
-    if not (size_bytes := _clipped(entry, drive_bytes)):
+    if not (size_bytes := entry.size_bytes):
         return PartitionContents(entry.number, kind, entry.uuid, entry.label, foreign_start=True)
     start = _read(descriptor, entry.start_bytes, min(size_bytes, _SAMPLE_BYTES))
     signatures = blkid.signatures(descriptor, entry.start_bytes, size_bytes)
@@ -68,22 +63,22 @@ def _partition(descriptor: int, entry: blkid.PartitionEntry, drive_bytes: int) -
 
 def examine(path: Path) -> Contents:
     with opened(path, os.O_RDONLY) as descriptor:
-        # The whole drive's cache does not see what was written through a partition.
+        # The whole device's page cache is stale after a write through a partition's node.
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         size_bytes = os.lseek(descriptor, 0, os.SEEK_END)
         data_at_bytes = _first_data(descriptor, size_bytes)
         table = blkid.partition_table(descriptor, size_bytes)
-        partitions = tuple(_partition(descriptor, entry, size_bytes) for entry in table)
+        partitions = tuple(_partition(descriptor, entry) for entry in table)
         return Contents(blkid.signatures(descriptor, 0, size_bytes), partitions, data_at_bytes)
 
 
 def erase(descriptor: int) -> None:
-    """Zero all that `examine` would find. This is no secure erase: most of the old bytes stay."""
+    """Zero all that `examine` would find. This is not a secure erase: most of the old bytes stay."""
     size_bytes = os.lseek(descriptor, 0, os.SEEK_END)
     for entry in blkid.partition_table(descriptor, size_bytes):
-        if partition_bytes := _clipped(entry, size_bytes):
-            blkid.signatures(descriptor, entry.start_bytes, partition_bytes, wipe=True)
+        if entry.size_bytes:
+            blkid.signatures(descriptor, entry.start_bytes, entry.size_bytes, wipe=True)
     blkid.signatures(descriptor, 0, size_bytes, wipe=True)
     for start, size in sampled_ranges(size_bytes):
         os.pwrite(descriptor, bytes(size), start)

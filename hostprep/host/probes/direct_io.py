@@ -1,8 +1,9 @@
-"""Tries a real O_DIRECT read: some file systems accept the flag and then fail, or cache all the same."""
+"""Tries a real O_DIRECT read: some file systems accept the flag and then fail, or still cache."""
 
 import errno
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,15 +18,13 @@ _TRIAL_BYTES = 64 * KIB
 
 
 def _counted_bytes() -> int | None:
-    for line in (read_live("/proc/thread-self/io") or "").splitlines():
-        if line.startswith("read_bytes:"):
-            return int(line.split()[1])
-    return None
+    match = re.search(r"(?m)^read_bytes: (\d+)", read_live("/proc/thread-self/io") or "")
+    return int(match[1]) if match else None
 
 
 @contextmanager
 def _trial_file(place: Path) -> Iterator[Path]:
-    """A model that is there, or else a file with no name, which leaves no trace."""
+    """An existing model, or else an unnamed temporary file, which leaves nothing behind."""
     for model in (place, *place.glob("*.gguf")):
         if model.is_file() and model.stat().st_size >= _TRIAL_BYTES and os.access(model, os.R_OK):
             yield model
@@ -62,6 +61,5 @@ def try_read(models: Path | None) -> DirectRead:
         try:
             return DirectRead(file_system, reached_drive=_read_reaches_drive(file))
         except OSError as error:
-            return DirectRead(
-                file_system, error="not supported" if error.errno == errno.EINVAL else str(error.strerror)
-            )
+            reason = "not supported" if error.errno == errno.EINVAL else str(error.strerror)
+            return DirectRead(file_system, error=reason)

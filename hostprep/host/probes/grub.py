@@ -1,4 +1,4 @@
-"""GRUB's settings are shell scripts, so only a shell can say what they mean."""
+"""GRUB's settings are shell scripts, so they are evaluated with `sh`."""
 
 import os
 import shlex
@@ -22,7 +22,7 @@ def generator(root: Path) -> Path | None:
 
 
 def reads_drop_ins(root: Path) -> bool:
-    """Drop-ins are a patch of Debian's that only some others took."""
+    """Drop-ins come from a Debian patch, which only some other distributions carry."""
     script = generator(root)
     return script is not None and b"default/grub.d" in script.read_bytes()
 

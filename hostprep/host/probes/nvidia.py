@@ -33,7 +33,7 @@ def describe() -> Nvidia:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return Nvidia()
-    import pynvml  # a large module, which a host without the driver is spared
+    import pynvml  # slow to import, so only once the driver is known to be there
 
     try:
         pynvml.nvmlInit()

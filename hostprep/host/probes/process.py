@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ntbench.hostprep.host.facts import Opener, Process, UnknownError
 
-# The kernel gives its first namespaces fixed inode numbers (proc_ns.h).
+# The kernel gives its initial namespaces fixed inode numbers (proc_ns.h).
 _FIRST_NAMESPACES = {"pid": 0xEFFFFFFC, "user": 0xEFFFFFFD}
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container")
 _CAP_IPC_LOCK = 14
@@ -49,7 +49,7 @@ def _devices_of(process: Path) -> Iterator[str]:
             try:
                 status = entry.stat()
             except OSError:
-                # Gone, or on a file system that shuts root out, as FUSE does. No device is there.
+                # Closed meanwhile, or on a file system that denies root, like FUSE. Only /dev matters.
                 with suppress(FileNotFoundError, ProcessLookupError):
                     if str(Path(entry.path).readlink()).startswith("/dev/"):
                         raise

@@ -1,6 +1,7 @@
 """Which CuPy, NVRTC and gcc are installed, judged by file names: importing CuPy takes seconds."""
 
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -38,18 +39,13 @@ def _majors(folders: Iterable[str | Path], pattern: str) -> tuple[int, ...]:
     return tuple(sorted({int(match[1]) for match in _matches(folders, pattern)}))
 
 
-def _glibc() -> str:
-    with suppress(OSError, ValueError):
-        return (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
-    return ""
-
-
 def describe() -> Software:
     cupy = _matches(sys.path, r"(cupy(?:_cuda\w+)?)-([^-]+)\.dist-info")
     packages = {match[1].replace("_", "-"): match[2] for match in cupy}
+    libc, libc_version = platform.libc_ver()
     return Software(
         python=sys.version.split()[0],
-        glibc=_glibc(),
+        glibc=libc_version if libc == "glibc" else "",
         packages=packages,
         nvrtc=_majors(_library_folders(), r"libnvrtc\.so\.(\d+)(?:\.\d+)*") if packages else (),
         gcc=_majors(Path("/usr/lib/gcc").glob("*linux*"), r"(\d+)[.\d]*"),

@@ -69,45 +69,41 @@ def firmware_vendor(host: Host) -> str | None:
 
 
 def _needs_intel_switch(host: Host) -> bool:
-    is_intel = firmware_vendor(host) == "Intel" or (
-        firmware_vendor(host) is None and "GenuineIntel" in host.hint("/proc/cpuinfo")
-    )
+    vendor = firmware_vendor(host)
+    is_intel = vendor == "Intel" or (vendor is None and "GenuineIntel" in host.hint("/proc/cpuinfo"))
     asked = any(_sets(argument, {"intel_iommu": {"on"}}) for argument in running_arguments(host))
     on_by_default = has_iommu(host) and not asked
     return is_intel and not on_by_default
 
 
 def needed_change(host: Host, configured: Sequence[str]) -> ArgumentChange:
-    """The least that turns the IOMMU on at the next boot."""
+    """The smallest change that turns the IOMMU on at the next boot."""
     remove = blockers(configured)
     add = [kept for argument in remove if (kept := _without_blocking_values(argument))]
     if _needs_intel_switch(host) and not any(_sets(a, {"intel_iommu": {"on"}}) for a in (*configured, *add)):
         add.append("intel_iommu=on")
-    # Pass-through leaves the DMA of all other devices as it was with no IOMMU.
+    # Pass-through keeps the DMA of all other devices untranslated, as it is without an IOMMU.
     if (add or remove) and not any(_sets(argument, _MODES) for argument in (*configured, *add)):
         add.append("iommu=pt")
-    return ArgumentChange(
-        tuple(dict.fromkeys(a for a in add if a not in configured)), tuple(dict.fromkeys(remove))
-    )
+    add = [argument for argument in add if argument not in configured]
+    return ArgumentChange(tuple(dict.fromkeys(add)), tuple(dict.fromkeys(remove)))
 
 
-def _kernelstub_options(document: object) -> list[str]:
+def _load_kernelstub(text: str) -> tuple[object, list[str]]:
+    """kernelstub's configuration, and the list of kernel options inside it."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnknownError(f"kernelstub's configuration is not JSON: {error}") from error
     user = document.get("user") if isinstance(document, dict) else None
     options = user.get("kernel_options") if isinstance(user, dict) else None
     if not isinstance(options, list) or not all(isinstance(option, str) for option in options):
         raise UnknownError("kernelstub's configuration has no list of kernel options")
-    return options
-
-
-def _load_json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UnknownError(f"kernelstub's configuration is not JSON: {error}") from error
+    return document, options
 
 
 def arguments_in(text: str, syntax: Syntax) -> list[str]:
-    lines = _kernelstub_options(_load_json(text)) if syntax == "kernelstub" else _LINES[syntax].findall(text)
+    lines = _load_kernelstub(text)[1] if syntax == "kernelstub" else _LINES[syntax].findall(text)
     return split_arguments(" ".join(lines))
 
 
@@ -123,7 +119,7 @@ def rewrite(text: str, syntax: Syntax, change: ArgumentChange) -> str:
     present = arguments_in(text, syntax)
     change = ArgumentChange(tuple(a for a in change.add if a not in present), change.remove)
     if syntax == "kernelstub":
-        options = _kernelstub_options(document := _load_json(text))
+        document, options = _load_kernelstub(text)
         options[:] = ARGUMENT.findall(_edit_line(" ".join(options), change))
         return json.dumps(document, indent=2)  # as kernelstub itself saves it
     for number, line in reversed(list(enumerate(_LINES[syntax].finditer(text)))):

@@ -1,4 +1,4 @@
-"""An edit to one file, which knows how to take itself back even after the file has changed again."""
+"""An edit to a configuration file. It can be reverted even after others have changed the file."""
 
 import difflib
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Edit:
         return "\n".join(difflib.unified_diff(old, new, source, self.path, n=1, lineterm=""))
 
     def reverted(self, current: str | None) -> str | None:
-        """The file's text without this edit, and with all that others have changed since."""
+        """The file's text without this edit. Later changes by others are kept."""
         if current is None or current == self.before:
             return current
         if current == self.after:
@@ -35,7 +35,7 @@ class Edit:
 
     def _arguments_reverted(self, current: str, syntax: Syntax, change: ArgumentChange) -> str:
         text = rewrite(current, syntax, change.inverse())
-        # kernelstub saves its file anew at each run, in its own layout.
+        # kernelstub rewrites its file in its own layout at each run.
         return self.before if self.before and text == rewrite(self.before, syntax, ArgumentChange()) else text
 
     def _lines_reverted(self, current: str) -> str | None:
@@ -48,7 +48,7 @@ class Edit:
 
 
 def append_lines(host: Host, path: str, lines: str) -> Edit | None:
-    """None if the file has them already."""
+    """The edit that appends the lines, or None if the file has them already."""
     before, block = host.read(path), f"{MARK}\n{lines}"
     if block in (before or ""):
         return None

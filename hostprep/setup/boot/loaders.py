@@ -3,6 +3,7 @@
 import re
 import shlex
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ntbench.hostprep.host.cmdline import running_arguments, split_arguments
@@ -21,7 +22,7 @@ _GRUB_DROP_IN = f"{grub.DROP_INS}/zz-ntbench.cfg"
 
 @dataclass(frozen=True)
 class Refresh:
-    """The loader's own command that carries edited settings to the place where it boots from."""
+    """The command that regenerates the boot configuration from the edited settings."""
 
     command: tuple[str, ...]
     output: str | None = None  # the one file that it writes, if that is all it does
@@ -42,7 +43,7 @@ class Loader(ABC):
 
     @abstractmethod
     def plan(self, host: LiveHost) -> BootPlan:
-        """Raises UnknownError where an edit would be a guess."""
+        """Raise UnknownError if the right edit is not certain."""
 
     @abstractmethod
     def instructions(self, change: ArgumentChange) -> str:
@@ -57,10 +58,10 @@ def _with_options(command: str, change: ArgumentChange, add_option: str, remove_
 
 
 def _grub_lines(change: ArgumentChange) -> str:
-    """Shell lines that come after the user's own, so that those are never touched.
+    """Shell lines to append to GRUB's settings, so that the user's own lines are never edited.
 
-    Recovery entries ignore the _DEFAULT variable, and stay a way in if the IOMMU upsets the machine.
-    The lines are indented to keep them from tools that rewrite whatever starts with GRUB_CMDLINE_LINUX.
+    Recovery entries ignore the _DEFAULT variable, so they still boot if the IOMMU causes trouble.
+    The lines are indented to hide them from tools that rewrite lines starting with GRUB_CMDLINE_LINUX.
     """
     if not all(re.fullmatch(r"[\w=,-]+", argument) for argument in (*change.add, *change.remove)):
         raise UnknownError("one of the arguments holds characters that mean something to the shell")
@@ -130,7 +131,7 @@ class SystemdBoot(Loader):
     name = "systemd-boot"
 
     def _entries(self, host: Host) -> dict[str, str]:
-        """This system's entries. Others may share the folder, and a rescue entry is left as the way back."""
+        """This system's entries only, since others may share the folder. Rescue entries stay unchanged."""
         tokens = filter(None, (host.hint("/etc/kernel/entry-token"), host.hint("/etc/machine-id")))
         prefixes = tuple(f"{token}-" for token in tokens)
         roots = {a for a in running_arguments(host) if a.startswith("root=")}
@@ -159,9 +160,8 @@ class SystemdBoot(Loader):
     def plan(self, host: LiveHost) -> BootPlan:
         edits = self._for_later_kernels(host)
         for path, text in self._entries(host).items():
-            edits.append(
-                change_arguments(path, text, "entry", needed_change(host, arguments_in(text, "entry")))
-            )
+            change = needed_change(host, arguments_in(text, "entry"))
+            edits.append(change_arguments(path, text, "entry", change))
         return BootPlan(tuple(filter(None, edits)))
 
     def instructions(self, change: ArgumentChange) -> str:
@@ -184,6 +184,8 @@ class Grubby(SystemdBoot):
 
 @dataclass(frozen=True)
 class Manual(Loader):
+    """A loader that ntbench does not edit. The user gets instructions instead."""
+
     name: str
     recipe: str
 
@@ -217,20 +219,14 @@ _UNIFIED = Manual(
 _UNKNOWN = Manual("this boot loader", "On the kernel command line in your boot loader's settings, {change}.")
 
 
-def _find_mark(host: Host, path: str) -> bool:
-    try:
-        return host.exists(path)
-    except UnknownError:  # /boot is often closed to plain users
-        return False
-
-
 def find_loader(host: Host) -> Loader:
     for mark, loader in _BY_MARK.items():
-        if _find_mark(host, mark):
-            return loader
+        with suppress(UnknownError):  # /boot is often readable only by root
+            if host.exists(mark):
+                return loader
     if host.exists(KERNELSTUB) and host.exists("/sys/firmware/efi"):
         return Kernelstub()
-    # The loader that really started this kernel outranks the files that another has left behind.
+    # Trust the EFI variables over files, which an earlier boot loader may have left behind.
     started_by = host.efi_variable("LoaderInfo") or ""
     if host.efi_variable("StubInfo"):
         return _UNIFIED
