@@ -14,7 +14,9 @@ CONFIG_FILE = "config.json"
 def read_config(document: Fields) -> ModelConfig:
     """A missing key has the default of transformers."""
     family = _family(document)
-    document = Fields(document.path, family.hf_config(document.values))
+    defaults = {key: document.get(key, value) for key, value in family.hf_defaults.items()}
+    fixed = family.hf_types[document.text("model_type")]
+    document = Fields(document.path, {**document.values, **defaults, **fixed})
     hidden, heads = document.integer("hidden_size"), document.integer("num_attention_heads")
     config = ModelConfig(
         architecture=family.architecture,
@@ -36,7 +38,7 @@ def read_config(document: Fields) -> ModelConfig:
 
 
 def _family(document: Fields) -> Family:
-    families = {name: family for family in FAMILIES.values() for name in family.model_types}
+    families = {name: family for family in FAMILIES.values() for name in family.hf_types}
     if (model_type := document.text("model_type")) not in families:
         fix = f"The supported ones are {', '.join(families)}."
         raise unsupported(document.path, f"the architecture {shown(model_type)}", fix)

@@ -89,7 +89,7 @@ def choose_format(name: str, config: ModelConfig, quantization: str, rows: int, 
 
 def encode(source: StoredTensor, tensor: Tensor, config: ModelConfig) -> Iterator[bytes]:
     """The tensor's bytes, a few heads' worth of rows at a time."""
-    rotated = FAMILIES[config.architecture].rope_style == "interleaved" and tensor.name.split(".")[-2] in (
+    rotated = FAMILIES[config.architecture].permutes_qk and tensor.name.split(".")[-2] in (
         "attn_q",
         "attn_k",
     )

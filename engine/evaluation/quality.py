@@ -44,8 +44,7 @@ class Quality:
     top1: float  # the share of positions with the full model's likeliest token
     top1_error: float
     tokens: int
-    sample_prompt: str = ""
-    sample: str = ""
+    sample: str = ""  # what the model writes after SAMPLE_PROMPT
 
     def figures(self) -> dict[str, float]:
         """Every field but the sample."""
@@ -67,7 +66,7 @@ def record_reference(
         file.write(_header(engine, windows))
         rows = _scored_rows(engine.sequence, windows, progress)
         figures = [(-row[token], 0.0, 1.0) for token, row in _recorded(rows, file)]
-    return _summarise(figures, SAMPLE_PROMPT, _sample(engine, tokenizer, sample_tokens))
+    return _summarise(figures, _sample(engine, tokenizer, sample_tokens))
 
 
 def measure_quality(
@@ -89,7 +88,7 @@ def measure_quality(
             _compare_rows(log_softmax(np.fromfile(file, np.float16, len(row)).astype(np.float32)), row, token)
             for token, row in _scored_rows(engine.sequence, windows, progress)
         ]
-    return _summarise(figures, SAMPLE_PROMPT, _sample(engine, tokenizer, sample_tokens))
+    return _summarise(figures, _sample(engine, tokenizer, sample_tokens))
 
 
 def estimate_skip(engine: Engine, skipped: Collection[Sublayer]) -> Quality:
@@ -111,23 +110,10 @@ def _compare_rows(reference: Floats, row: Floats, token: int) -> tuple[float, fl
     return -float(row[token]), divergence(reference, row), float(reference.argmax() == row.argmax())
 
 
-def _summarise(
-    figures: Sequence[tuple[float, float, float]], sample_prompt: str = "", sample: str = ""
-) -> Quality:
-    columns = np.array(figures, np.float64).T
-    (loss, loss_error), (kl, kl_error), (top1, top1_error) = map(_mean_and_error, columns)
+def _summarise(figures: Sequence[tuple[float, float, float]], sample: str = "") -> Quality:
+    (loss, loss_error), kl, top1 = map(_mean_and_error, np.array(figures, np.float64).T)
     perplexity = math.exp(min(loss, 700))  # a wrecked model must not overflow
-    return Quality(
-        perplexity,
-        perplexity * loss_error,
-        kl,
-        kl_error,
-        top1,
-        top1_error,
-        len(figures),
-        sample_prompt,
-        sample,
-    )
+    return Quality(perplexity, perplexity * loss_error, *kl, *top1, len(figures), sample)
 
 
 def _mean_and_error(values: NDArray[np.float64]) -> tuple[float, float]:

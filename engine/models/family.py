@@ -1,26 +1,22 @@
 """What a model family must say about itself."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from ntbench.engine.backends.base import RopeStyle
+from ntbench.engine.gguf.fields import Fields
 from ntbench.engine.models.config import ModelConfig, read_config
 from ntbench.engine.models.layers import Layer, Take
 
 
-class Family(ABC):
+@dataclass(frozen=True)
+class Family:
     architecture: str  # GGUF's `general.architecture`
-    model_types: tuple[str, ...] = ()  # the values of `model_type` in config.json that `import` converts
-    rope_style: RopeStyle = "halves"
-    llama3_rope = False  # whether llama.cpp reads RoPE factors for it, so that `import` may write them
-
-    read_config = staticmethod(read_config)
-
-    def hf_config(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The values of config.json, with what transformers assumes for this family."""
-        return values
-
-    @abstractmethod
-    def layer(self, config: ModelConfig, index: int, take: Take) -> Layer:
-        """A file must hold exactly the tensors that its layers take."""
+    # Builds the layer with an index. A file must hold exactly the tensors that its layers take.
+    layer: Callable[[ModelConfig, int, Take], Layer]
+    read_config: Callable[[Fields, Collection[str], int], ModelConfig] = read_config
+    # For `import`: each `model_type` of config.json, with the keys that transformers fixes for it.
+    hf_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    hf_defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
+    permutes_qk: bool = False  # whether GGUF reorders the query's and key's rows, for interleaved RoPE
+    llama3_rope: bool = False  # whether llama.cpp reads RoPE factors for it

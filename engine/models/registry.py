@@ -5,13 +5,10 @@ from collections.abc import Callable
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, ModelConfig
-from ntbench.engine.models.families.llama import Llama
-from ntbench.engine.models.families.qwen2 import Qwen2
-from ntbench.engine.models.families.qwen3 import Qwen3
-from ntbench.engine.models.family import Family
+from ntbench.engine.models.families import llama, qwen2, qwen3
 from ntbench.engine.models.layers import Layer, Take
 
-FAMILIES: dict[str, Family] = {family.architecture: family for family in (Llama(), Qwen2(), Qwen3())}
+FAMILIES = {family.architecture: family for family in (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY)}
 
 
 def build_layers(config: ModelConfig, find: Callable[[str, int, int], Tensor]) -> tuple[Layer, ...]:

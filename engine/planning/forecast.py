@@ -51,7 +51,7 @@ def make_forecast(
         gpu_bandwidths, origin = _gpu_bandwidths(settings, gpu)
         bandwidths = _probe_host(model, settings, gpu_bandwidths)
         notes.append(origin)
-    plans = make_plans(model, settings, bandwidths, None)
+    plans = make_plans(model, settings, bandwidths)
     plan = plans.model
     if plan.traffic.drive and not bandwidths.drive_bytes_per_s:
         notes.append("The model's file system has no direct I/O, so the speeds leave the drive out.")
@@ -86,14 +86,12 @@ def _fill_in(settings: Settings, gpu: machine.Gpu | None) -> tuple[Settings, lis
 def _probe_host(model: Model, settings: Settings, bandwidths: Bandwidths) -> Bandwidths:
     """Add the bandwidths of the drive and the CPU, where the plan will use them."""
     assert settings.threads
-    plan = make_plans(model, replace(settings, offload="stream"), None, None).model
+    plan = make_plans(model, replace(settings, offload="stream")).model
     if plan.traffic.drive:
         bandwidths = replace(bandwidths, drive_bytes_per_s=drive_bandwidth(model, _QUICK_DRIVE_PROBE_S))
     if not plan.on_gpu or settings.offload != "stream":
-        ram_bandwidth = kernels.measure_memory_bandwidth(settings.threads)
-        bandwidths = replace(
-            bandwidths, ram_bytes_per_s=ram_bandwidth, cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
-        )
+        ram, cpu = kernels.measure_memory_bandwidth(settings.threads), cpu_bandwidth(model, settings.threads)
+        bandwidths = replace(bandwidths, ram_bytes_per_s=ram, cpu_bytes_per_s=cpu)
     return bandwidths
 
 
@@ -105,16 +103,11 @@ def _gpu_bandwidths(settings: Settings, gpu: machine.Gpu | None) -> tuple[Bandwi
         return remembered, "The PCIe and VRAM bandwidths were measured earlier; --measure times them again."
     card = gpu or _RTX_3090
     if not card.rated_pcie_bytes_per_s or not card.rated_vram_bytes_per_s:
-        raise UnavailableError(
-            f"The driver does not tell the bandwidths of the {card.name}.", "Add --measure."
-        )
+        raise UnavailableError(f"The driver does not report the {card.name}'s bandwidths.", "Add --measure.")
     bandwidths = Bandwidths(
         link_bytes_per_s=_SHARE_OF_RATED_PCIE * card.rated_pcie_bytes_per_s,
         vram_bytes_per_s=_SHARE_OF_RATED_VRAM * card.rated_vram_bytes_per_s,
     )
     if gpu:
-        return (
-            bandwidths,
-            "The PCIe and VRAM bandwidths are estimated from the card's rating; --measure times them.",
-        )
+        return bandwidths, "PCIe and VRAM are estimated from the card's rating; --measure times them."
     return bandwidths, f"There is no GPU here: the PCIe and VRAM bandwidths are assumed, for an {card.name}."

@@ -1,6 +1,7 @@
 """Measures the bandwidths that a roofline is computed from."""
 
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -57,11 +58,8 @@ def measure_bandwidths(model: Model, settings: Settings, progress: Progress = si
     progress(task, steps - 1, steps)
     if settings.backend == "cuda":
         with open_gpu() as device:
-            bandwidths = replace(
-                bandwidths,
-                link_bytes_per_s=pcie_bandwidth(device),
-                vram_bytes_per_s=device.measure_memory_bandwidth(),
-            )
+            pcie, vram = pcie_bandwidth(device), device.measure_memory_bandwidth()
+        bandwidths = replace(bandwidths, link_bytes_per_s=pcie, vram_bytes_per_s=vram)
         cache_gpu_bandwidths(bandwidths)
     progress(task, steps, steps)
     return bandwidths
@@ -165,19 +163,13 @@ def cpu_bandwidth(model: Model, threads: int) -> float:
     x = np.random.default_rng(0).standard_normal((1, columns), np.float32)
     out = np.empty((1, max(piece.rows for piece in pieces)), np.float32)
 
-    def multiply_by_all() -> None:
+    def matmul_all() -> None:
         for piece, address in addresses.items():
-            kernels.matmul(
-                x, [WeightRows(address, piece.tensor.format, piece.rows, columns, 0)], out, threads
-            )
+            weights = WeightRows(address, piece.tensor.format, piece.rows, columns, 0)
+            kernels.matmul(x, [weights], out, threads)
 
-    return (PROBE_BYTES - left_bytes) / _best_time_s(multiply_by_all)
+    return (PROBE_BYTES - left_bytes) / _best_time_s(matmul_all)
 
 
 def _best_time_s(work: Callable[[], None]) -> float:
-    times_s = []
-    for _ in range(_REPEATS):
-        began_s = time.perf_counter()
-        work()
-        times_s.append(time.perf_counter() - began_s)
-    return min(times_s)
+    return min(timeit.repeat(work, number=1, repeat=_REPEATS))

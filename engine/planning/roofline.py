@@ -61,10 +61,8 @@ def predict_pass_s(traffic: Traffic, sublayers: int, bandwidths: Bandwidths) -> 
     """The roofline, with the processors at the speed of our kernels and not of their memory."""
     compute_s = 0.0
     if traffic.vram and bandwidths.vram_bytes_per_s:
-        compute_s += (
-            traffic.vram / (_KERNEL_EFFICIENCY * bandwidths.vram_bytes_per_s)
-            + sublayers * _SUBLAYER_OVERHEAD_S
-        )
+        compute_s = traffic.vram / (_KERNEL_EFFICIENCY * bandwidths.vram_bytes_per_s)
+        compute_s += sublayers * _SUBLAYER_OVERHEAD_S
     if traffic.ram and bandwidths.cpu_bytes_per_s:
         compute_s += traffic.ram / bandwidths.cpu_bytes_per_s
     return max(compute_s, Roofline.of(traffic, bandwidths).pass_s)
@@ -72,12 +70,7 @@ def predict_pass_s(traffic: Traffic, sublayers: int, bandwidths: Bandwidths) -> 
 
 def cpu_share(ram_bytes: int, drive_bytes: int, bandwidths: Bandwidths) -> float:
     """The part of the RAM tier to multiply in place, so that the CPU and PCIe finish together."""
-    cpu_bandwidth, pcie_bandwidth = (
-        bandwidths.cpu_bytes_per_s or bandwidths.ram_bytes_per_s,
-        bandwidths.link_bytes_per_s,
-    )
-    if not cpu_bandwidth or not pcie_bandwidth:
+    cpu, pcie = bandwidths.cpu_bytes_per_s or bandwidths.ram_bytes_per_s, bandwidths.link_bytes_per_s
+    if not cpu or not pcie:
         raise ValueError("an automatic offload needs the bandwidths of the CPU and PCIe")
-    return min(
-        1.0, (ram_bytes + drive_bytes) * cpu_bandwidth / (ram_bytes * (cpu_bandwidth + pcie_bandwidth))
-    )
+    return min(1.0, (ram_bytes + drive_bytes) * cpu / (ram_bytes * (cpu + pcie)))

@@ -3,11 +3,9 @@
 import ctypes
 import errno
 import fcntl
-import mmap
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from ntbench.common.files import atomic_file
 from ntbench.common.progress import Progress
 from ntbench.common.sizes import MIB, round_up
+from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.writer import check_destination
 from ntbench.engine.synth.content import CHUNK_BYTES, MARGIN_BYTES, Content
 
@@ -34,7 +33,7 @@ def write_content(path: Path, content: Content, progress: Progress) -> None:
 
         def write_chunk(start: int) -> int:
             if not hasattr(local, "buffer"):
-                local.buffer = _aligned_buffer(CHUNK_BYTES + 2 * MARGIN_BYTES)
+                local.buffer = HostBuffer(CHUNK_BYTES + 2 * MARGIN_BYTES).bytes
             content.fill(local.buffer, start)
             size = min(CHUNK_BYTES, content.size_bytes - start)
             _write_all(descriptor, local.buffer[MARGIN_BYTES:][: round_up(size, _SECTOR_BYTES)], start)
@@ -65,18 +64,11 @@ def _try_direct_io(descriptor: int) -> None:
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        _write_all(descriptor, _aligned_buffer(_SECTOR_BYTES), 0)
+        _write_all(descriptor, HostBuffer(_SECTOR_BYTES).bytes, 0)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
             raise
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-
-
-def _aligned_buffer(size_bytes: int) -> NDArray[np.uint8]:
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 def _write_all(descriptor: int, data: NDArray[np.uint8], offset: int) -> None:

@@ -14,7 +14,7 @@ from ntbench.bench.workers.pool import Workers
 from ntbench.bench.workers.repeat import ModelFile
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress
-from ntbench.engine.evaluation import Quality
+from ntbench.engine.evaluation import SAMPLE_PROMPT, Quality
 from ntbench.engine.models import Model, Sublayer
 from ntbench.reports.result import QualityRecord
 
@@ -103,5 +103,5 @@ def _record(found: Quality, reference: str | None) -> QualityRecord:
         top1_se=found.top1_error,
         reference=reference,
         tokens=found.tokens,
-        sample=f"{found.sample_prompt}{found.sample}",
+        sample=SAMPLE_PROMPT + found.sample,
     )

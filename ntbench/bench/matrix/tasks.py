@@ -23,7 +23,7 @@ class Task:
     point: Point
 
     def key(self, *circumstances: object) -> str:
-        """Equal for equal work, wherever the files lie."""
+        """Equal for equal work, wherever the files are."""
         draft = self.point.draft.name if isinstance(self.point.draft, Path) else self.point.draft
         work = (self.name, self.subject.model.fingerprint, replace(self.point, draft=None), draft)
         return hashlib.sha256(repr((work, circumstances)).encode()).hexdigest()[:16]

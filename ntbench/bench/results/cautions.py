@@ -103,6 +103,6 @@ def _memory(cell: Cell, sample: Sample) -> Iterator[str]:
         moved = max(abs(plan.tier_bytes("vram") - before.vram), abs(plan.tier_bytes("drive") - before.drive))
         if moved > _PLACEMENT_TOLERANCE * plan.pass_bytes:
             yield (
-                f"Placement changed: {format_size(moved)} lay in another tier from one repeat to the next, "
+                f"Placement changed: {format_size(moved)} was in another tier from one repeat to the next, "
                 "since free memory changed. Fix the budgets with --vram and --ram."
             )

@@ -1,7 +1,7 @@
 """Reads a GPU's sensors. Whatever a card or its driver does not offer is None."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,26 +67,18 @@ class GpuSensors:
 @contextmanager
 def open_sensors(pci_address: str | None) -> Iterator[GpuSensors | None]:
     """The card is found by its address, since NVML and CUDA number the cards differently."""
-    if pci_address is None:
-        yield None
-        return
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield None
-        return
-    try:
-        yield _sensors_at(pci_address)
-    finally:
-        pynvml.nvmlShutdown()
+    with ExitStack() as stack:
+        sensors = None
+        if pci_address:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                stack.callback(pynvml.nvmlShutdown)
+                sensors = _sensors_at(pci_address)
+        yield sensors
 
 
 def _sensors_at(pci_address: str) -> GpuSensors | None:
-    try:
+    with suppress(pynvml.NVMLError):
         return GpuSensors(pynvml.nvmlDeviceGetHandleByPciBusId(pci_address))
-    except pynvml.NVMLError:
-        pass
-    try:  # in a virtual machine the two may disagree on the address of the only card
-        return GpuSensors(pynvml.nvmlDeviceGetHandleByIndex(0)) if pynvml.nvmlDeviceGetCount() == 1 else None
-    except pynvml.NVMLError:
-        return None
+    # In a virtual machine the two may disagree on the address of the only card.
+    return GpuSensors(pynvml.nvmlDeviceGetHandleByIndex(0)) if pynvml.nvmlDeviceGetCount() == 1 else None

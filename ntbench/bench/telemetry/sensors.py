@@ -87,7 +87,7 @@ class Recorder:
         def levels(value: Callable[[Reading], float | None]) -> tuple[float | None, ...]:
             return _unless_empty(value(reading) for reading in points[1:])
 
-        def bandwidths(count: Callable[[Reading], float | None]) -> tuple[float | None, ...]:
+        def slopes(count: Callable[[Reading], float | None]) -> tuple[float | None, ...]:
             return _unless_empty(_slope(count(a), count(b), b.time_s - a.time_s) for a, b in pairwise(points))
 
         return Telemetry(
@@ -98,8 +98,8 @@ class Recorder:
             gpu_temperature_c=levels(lambda reading: reading.gpu.temperature_c),
             vram_used_bytes=levels(lambda reading: reading.gpu.used_bytes),
             drive_temperature_c=levels(lambda reading: reading.drive_temperature_c),
-            cpu_cores_busy=bandwidths(lambda reading: reading.cpu_s),
-            drive_bytes_per_s=bandwidths(
+            cpu_cores_busy=slopes(lambda reading: reading.cpu_s),
+            drive_bytes_per_s=slopes(
                 lambda reading: (
                     reading.read_bytes if kernel_sees_drive else _completed(sample, reading.time_s)
                 )
