@@ -8,7 +8,7 @@ from ntbench.bench.results import cautions
 from ntbench.bench.telemetry.nvml import GpuReading, open_sensors
 from ntbench.bench.telemetry.sensors import Reading, Recorder
 from ntbench.bench.workers.disturbance import Disturbance
-from ntbench.bench.workers.repeat import Pass, Sample
+from ntbench.bench.workers.repeat import Sample, TimedPass
 from ntbench.common.sizes import GIB, MIB
 from ntbench.reports.result import Cell, DriveRecord, ModelFacts, SettingsRecord
 from tests.bench import fake_nvml
@@ -22,7 +22,7 @@ def sample(*, read_share=1.0, vram_bytes=None, **disturbance):
         plan=SimpleNamespace(tier_bytes=lambda tier: 10**9),
         load_s=1,
         first_token_s=1,
-        passes=[Pass([7], 0.5 * number, 0, number * 10**9) for number in range(1, 7)],
+        passes=[TimedPass([7], 0.5 * number, 0, number * 10**9) for number in range(1, 7)],
         drive_bytes_per_pass=read_share * 10**9,
         disturbance=Disturbance(elapsed_s=2, cores=4, **disturbance),
         timeline=[],
