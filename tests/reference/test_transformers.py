@@ -71,13 +71,13 @@ def real_f16():
 
 @pytest.mark.parametrize("case", ORACLE, ids=range(len(ORACLE)))
 def test_smollm2_in_f16_gives_the_reference_tokens(real_f16, case):
-    tokenizer, transformer = real_f16
+    tokenizer, sequence = real_f16
     assert tokenizer.encode(case["prompt"]) == case["prompt_ids"]
     assert tokenizer.decode(case["greedy_ids"]) == case["text"]
-    transformer.keep(0)
-    logits = transformer.feed(case["prompt_ids"])
+    sequence.truncate(0)
+    logits = sequence.extend(case["prompt_ids"])
     for expected, margin in zip(case["greedy_ids"], case["margins"], strict=True):
         if margin < SAFE_MARGIN:
             break
         assert logits.argmax() == expected
-        logits = transformer.feed([expected])
+        logits = sequence.extend([expected])
