@@ -1,4 +1,4 @@
-"""What a GPU offers beside arithmetic: memory, uploads and events."""
+"""The interface to a GPU's memory, streams and events."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ class Event(Protocol):
         """Block this thread, without the GIL, until the stream has passed the point."""
 
     def passed_s(self) -> float:
-        """Wait, and return the `time.perf_counter` of the passing. Only for timed events."""
+        """Wait, and return the `time.perf_counter` at which the stream got there. Only for timed events."""
 
 
 class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
@@ -33,7 +33,7 @@ class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
 
 
 class Device(ABC):
-    """One GPU with two streams that run side by side. Any thread may call any method."""
+    """One GPU with two concurrent streams. Any thread may call any method."""
 
     @abstractmethod
     def backend(self, workload: Workload) -> DeviceBackend:  # type: ignore[type-arg]
@@ -64,8 +64,8 @@ class Device(ABC):
 
     @abstractmethod
     def held_bytes(self) -> int:
-        """All that this process holds on the card, the CUDA context included."""
+        """All that this process holds in VRAM, the CUDA context included."""
 
     @abstractmethod
     def measure_memory_bandwidth(self) -> float:
-        """The card's memory bandwidth in bytes per second: the better of a plain read and a copy."""
+        """The GPU's memory bandwidth in bytes per second: the better of a plain read and a copy."""

@@ -1,4 +1,4 @@
-"""Each CPU kernel alone: products against the RAM's rate, and attention."""
+"""Each CPU kernel alone: matmul against the RAM bandwidth, and attention."""
 
 import timeit
 from functools import partial
@@ -19,7 +19,7 @@ from tests.engine.backends.rig import attention_config, causal, qkv_width
 
 COLUMNS = 4096
 # The formats of the 70B files that are multiplied in RAM beside a GPU.
-AT_RAM_RATE = ("Q4_K", "Q6_K", "Q8_0")
+MEMORY_BOUND = ("Q4_K", "Q6_K", "Q8_0")
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +33,14 @@ def memory():
 
 
 def fill(memory, name):
-    """As many rows as fit, which no cache holds."""
+    """As many rows as fit: more than any CPU cache holds."""
     pattern = blocks.random_blocks(name, ROW_STEP, COLUMNS).ravel()
     repeats = memory.size_bytes // len(pattern)
     memory.bytes[: repeats * len(pattern)].reshape(repeats, -1)[:] = pattern
     return WeightRows(memory.address, FORMATS[name], repeats * ROW_STEP, COLUMNS, 0)
 
 
-def product(weights, tokens, threads):
+def matmul_call(weights, tokens, threads):
     x = np.random.default_rng(0).standard_normal((tokens, COLUMNS), np.float32)
     return partial(kernels.matmul, x, [weights], np.zeros((tokens, weights.rows), np.float32), threads)
 
@@ -51,28 +51,28 @@ def best_s(benchmark, work, rounds):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_one_token(benchmark, target, memory, threads, name):
-    """In turns with the ceiling, since a shared host's RAM changes its rate from second to second."""
+def test_gemv(benchmark, target, memory, threads, name):
+    """Alternates with the bandwidth probe, since a shared host's bandwidth changes by the second."""
     weights = fill(memory, name)
-    work, size_bytes = product(weights, 1, threads), weights.rows * weights.format.row_bytes(COLUMNS)
-    turns = []
+    work, size_bytes = matmul_call(weights, 1, threads), weights.rows * weights.format.row_bytes(COLUMNS)
+    samples = []
 
-    def take_turn():
+    def measure():
         before = kernels.measure_memory_bandwidth(threads)
         rate = size_bytes / min(timeit.repeat(work, number=1, repeat=10))
-        turns.append((rate, rate / max(before, kernels.measure_memory_bandwidth(threads))))
+        samples.append((rate, rate / max(before, kernels.measure_memory_bandwidth(threads))))
 
-    benchmark.pedantic(take_turn, rounds=9)
-    rate, share = np.median(turns, axis=0)
+    benchmark.pedantic(measure, rounds=9)
+    rate, share = np.median(samples, axis=0)
     target(f"GB/s with {kernels.instruction_set()}", rate / 1e9)
-    target("share of the RAM's rate", share, at_least=0.8 if name in AT_RAM_RATE else -np.inf, at_most=1.05)
+    target("share of the RAM's rate", share, at_least=0.8 if name in MEMORY_BOUND else -np.inf, at_most=1.05)
 
 
 @pytest.mark.parametrize("tokens", [4, 16, 128])
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K", "Q6_K"])
-def test_batch(benchmark, target, memory, threads, name, tokens):
+def test_gemm(benchmark, target, memory, threads, name, tokens):
     weights = fill(memory, name)
-    elapsed_s = best_s(benchmark, product(weights, tokens, threads), 3)
+    elapsed_s = best_s(benchmark, matmul_call(weights, tokens, threads), 3)
     target("billions of multiply-adds/s", tokens * weights.rows * COLUMNS / elapsed_s / 1e9)
 
 

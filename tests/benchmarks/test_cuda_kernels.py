@@ -45,22 +45,22 @@ def repeat_s(benchmark, rig, batch, operation):
     return benchmark.stats.stats.median / REPEATS
 
 
-def product_s(benchmark, card, name, tokens):
+def matmul_s(benchmark, card, name, tokens):
     rig = Rig(card, hidden=COLUMNS, outputs=ROWS, batch=tokens, context=tokens)
     weights = rig.weights(name, np.tile(blocks.random_blocks(name, 64, COLUMNS), (ROWS // 64, 1)))
     return repeat_s(benchmark, rig, causal(0, tokens), lambda x, _: rig.project(rig.normed(x), weights))
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_one_token(benchmark, device, card, target, name):
-    bytes_per_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / product_s(benchmark, card, name, 1)
+def test_gemv(benchmark, device, card, target, name):
+    bytes_per_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / matmul_s(benchmark, card, name, 1)
     target("share of the VRAM bandwidth", bytes_per_s / device.measure_memory_bandwidth())
 
 
 @pytest.mark.parametrize("tokens", [8, 32, 128, 512])
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0"])
-def test_several_tokens(benchmark, device, card, target, name, tokens):
-    elapsed_s = product_s(benchmark, card, name, tokens)
+def test_gemm(benchmark, device, card, target, name, tokens):
+    elapsed_s = matmul_s(benchmark, card, name, tokens)
     reading_s = ROWS * FORMATS[name].row_bytes(COLUMNS) / device.measure_memory_bandwidth()
     target("time over that of reading the weights", elapsed_s / reading_s)
     target("TFLOP/s", 2 * tokens * ROWS * COLUMNS / elapsed_s / 1e12)

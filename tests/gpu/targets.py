@@ -13,7 +13,7 @@ READABLE_PAST_THE_END = 256
 def target_on(device):
     from cupy.cuda import runtime
 
-    def place(data):
+    def copy_in(data):
         # 0xFF bytes are NaN in every float format, so a kernel that uses what lies past the end is caught.
         padded = np.concatenate([data.ravel(), np.full(READABLE_PAST_THE_END, 0xFF, np.uint8)])
         address = stack.enter_context(device.allocate(padded.nbytes))
@@ -22,4 +22,4 @@ def target_on(device):
         return address
 
     with ExitStack() as stack:
-        yield Target(lambda workload: stack.enter_context(closing(device.backend(workload))), place)
+        yield Target(lambda workload: stack.enter_context(closing(device.backend(workload))), copy_in)

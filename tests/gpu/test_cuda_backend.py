@@ -15,8 +15,8 @@ from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu
 
-# What the kernels take for granted on older cards. Their PTX runs on any later one.
-LESSER_CARDS = {"turing": ("compute_75", 64 * KIB), "ampere": ("compute_86", 99 * KIB)}
+# The target and the shared memory of older cards. Their PTX runs on any later one.
+OLDER_CARDS = {"turing": ("compute_75", 64 * KIB), "ampere": ("compute_86", 99 * KIB)}
 FAST_TOLERANCE = 2e-3  # F16 has 11 bits
 
 
@@ -52,15 +52,15 @@ def test_unquantized_rows_of_any_length(target, name):
     assert matmul_error(target, name, 50, 101, (1, 9)) < 1e-5
 
 
-@pytest.mark.parametrize("card", LESSER_CARDS)
+@pytest.mark.parametrize("card", OLDER_CARDS)
 def test_the_code_for_an_older_card_agrees(device, card):
     from ntbench.engine.backends.cuda.device import open_device
 
-    name, shared_bytes = LESSER_CARDS[card]
+    name, shared_bytes = OLDER_CARDS[card]
     if shared_bytes > device.card.shared_bytes:
         pytest.skip("this card is older still")
-    lesser = replace(device.card, target=name, shared_bytes=shared_bytes, overlaps_kernels=False)
-    with open_device(lesser) as opened, target_on(opened) as target:
+    older = replace(device.card, target=name, shared_bytes=shared_bytes, supports_pdl=False)
+    with open_device(older) as opened, target_on(opened) as target:
         for format_name in ("Q4_K", "Q6_K", "Q8_0", "F16"):
             assert matmul_error(target, format_name, 70, 28672, (1, 70)) < FAST_TOLERANCE
         layer = attention_layer(target, head_size=128, context=400, batch=300)
@@ -70,7 +70,7 @@ def test_the_code_for_an_older_card_agrees(device, card):
 
 @pytest.mark.parametrize("tokens", [1, 12, 150])
 def test_streamed_pieces_give_the_bits_of_the_whole_tensor(target, tokens):
-    """The whole is split over its columns and takes large tiles; a piece by itself takes small ones."""
+    """The whole tensor gets split-K and large tiles. A piece alone gets small tiles."""
     rig, step = Rig(target, hidden=2048, outputs=8197), 13 * ROW_STEP
     data, hidden = blocks.random_blocks("Q6_K", 8197, 2048), rig.hidden(tokens)
     pieces = [rig.weights("Q6_K", data[row : row + step], row) for row in range(0, len(data), step)]
@@ -121,7 +121,7 @@ def test_a_bias_is_added_to_every_row(target):
     np.testing.assert_array_equal(rig.ops.download(x), hidden + bias)
 
 
-def test_the_cpus_share_of_a_matmul_takes_its_place(target):
+def test_the_cpus_share_of_a_matmul_lands_in_its_columns(target):
     rig = Rig(target)
     hidden, share = rig.hidden(2), rig.normal(2, 24)
     x = rig.begin(hidden)
@@ -144,11 +144,11 @@ def test_downloads_that_are_kept_never_change(device):
 
 
 def test_passes_stay_right_when_old_graphs_are_dropped(target):
-    from ntbench.engine.backends.cuda.graphs import MOST_GRAPHS
+    from ntbench.engine.backends.cuda.launcher import MAX_GRAPHS
 
     rig = Rig(target)
     weights = rig.weights("Q8_0", blocks.random_blocks("Q8_0", 200, 64))
-    for tokens in [*np.repeat(range(1, MOST_GRAPHS + 3), 2), 1, 1, 1]:
+    for tokens in [*np.repeat(range(1, MAX_GRAPHS + 3), 2), 1, 1, 1]:
         hidden = rig.hidden(tokens)
         x = rig.begin(hidden)
         replayed = rig.ops.download(rig.ops.replay("key", lambda x=x: rig.project(rig.normed(x), weights)))

@@ -10,18 +10,18 @@ from ntbench.common.files import cache_folder
 from ntbench.common.sizes import GIB, KIB, MIB
 from ntbench.engine.backends.cuda import variants
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
-from ntbench.engine.backends.cuda.variants import Card
+from ntbench.engine.backends.cuda.variants import DeviceProperties
 from ntbench.engine.gguf.formats import FORMATS
 from tests import needs
 from tests.engine.backends.rig import attention_config
 from tests.engine.shapes import seventy_b
 
 CARDS = [
-    Card("sm_75", 68, 64 * KIB, False),
-    Card("sm_86", 82, 99 * KIB, False),
-    Card("sm_89", 128, 99 * KIB, False),
-    Card("sm_90", 132, 227 * KIB, True),
-    Card("sm_120", 170, 99 * KIB, True),
+    DeviceProperties("sm_75", 68, 64 * KIB, False),
+    DeviceProperties("sm_86", 82, 99 * KIB, False),
+    DeviceProperties("sm_89", 128, 99 * KIB, False),
+    DeviceProperties("sm_90", 132, 227 * KIB, True),
+    DeviceProperties("sm_120", 170, 99 * KIB, True),
 ]
 each_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
 
@@ -38,14 +38,14 @@ def compiler():
 @each_card
 def test_every_kernel_compiles(compiler, card):
     """Each card takes a fifth of the formats: only ptx.cuh depends on the architecture."""
-    turn = CARDS.index(card)
-    config = attention_config((16, 64, 80, 128, 256)[turn], heads=2 + 2 * turn)
+    index = CARDS.index(card)
+    config = attention_config((16, 64, 80, 128, 256)[index], heads=2 + 2 * index)
     builds = {
-        *(variants.PLACE, variants.MOVE_ROWS, variants.READ_MEMORY),
-        *(variants.PREPARE_FLOATS, variants.PREPARE_HALVES, variants.rotation_for(config)),
+        *(variants.STRIDED_COPY, variants.MOVE_CACHE_ROWS, variants.READ_MEMORY),
+        *(variants.PREPARE_F32, variants.PREPARE_F16, variants.rope_for(config)),
         *(variants.attention_for(config, exact) for exact in (False, True)),
     }
-    for block_format in list(FORMATS.values())[turn :: len(CARDS)]:
+    for block_format in list(FORMATS.values())[index :: len(CARDS)]:
         for tokens, exact in ((1, False), (1, True), (512 if block_format.name == "Q4_K" else 8, False)):
             builds.add(variants.tiling_for(card, block_format, 8192, tokens, exact).variant)
     images = [compiler.image_of(build, card.target) for build in builds]
@@ -55,24 +55,24 @@ def test_every_kernel_compiles(compiler, card):
 
 def test_a_card_newer_than_nvrtc_gets_ptx(compiler):
     assert compiler.target_for(86) == "sm_86"
-    assert b".entry place" in compiler.image_of(variants.PLACE, compiler.target_for(990))
+    assert b".entry strided_copy" in compiler.image_of(variants.STRIDED_COPY, compiler.target_for(990))
 
 
 def test_a_kernel_is_compiled_once_unless_its_file_is_damaged(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    image = compiler.image_of(variants.PLACE, "sm_86")
+    image = compiler.image_of(variants.STRIDED_COPY, "sm_86")
     (path,) = (cache_folder() / "kernels").iterdir()
     inode = path.stat().st_ino
-    assert compiler.image_of(variants.PLACE, "sm_86") == image
+    assert compiler.image_of(variants.STRIDED_COPY, "sm_86") == image
     assert path.stat().st_ino == inode
     path.write_bytes(path.read_bytes()[:-100])
-    assert compiler.image_of(variants.PLACE, "sm_86") == image
+    assert compiler.image_of(variants.STRIDED_COPY, "sm_86") == image
 
 
 def test_kernels_compile_where_the_cache_cannot_be_written(compiler, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert compiler.image_of(variants.PLACE, "sm_86").startswith(b"\x7fELF")
+    assert compiler.image_of(variants.STRIDED_COPY, "sm_86").startswith(b"\x7fELF")
 
 
 @pytest.mark.usefixtures("compiler")
@@ -109,9 +109,9 @@ def test_every_tiling_fits_the_cards_shared_memory(card):
 
 @pytest.mark.parametrize("card", CARDS[1:], ids=lambda card: card.target)
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
-def test_a_70b_decodes_in_integers_from_ampere_on(card, name):
+def test_a_70b_decodes_with_the_quantized_gemv_from_ampere_on(card, name):
     tiling = variants.tiling_for(card, FORMATS[name], seventy_b().config.feed_forward, 1, False)
-    assert tiling.variant.kernel == "multiply_integers"
+    assert tiling.variant.kernel == "gemv_quantized"
 
 
 def test_a_70b_leaves_88_percent_of_24_gib_to_its_weights():

@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, Floats, WeightRows, Workload
-from ntbench.engine.backends.cpu import library, steps
-from ntbench.engine.backends.cpu.cache import LayerCache
+from ntbench.engine.backends.cpu import library, ops
 from ntbench.engine.backends.memory import HostBuffer
 
 FLOAT_BYTES = 4
-# A search over skipped blocks makes new keys without end.
-MOST_RECORDINGS = 64
+# A search over skipped sublayers makes an unbounded number of keys.
+MAX_RECORDINGS = 64
 
 
 @dataclass(slots=True)
-class Matrix:
+class CpuMatrix:
     memory: HostBuffer
     rows: int
     columns: int
@@ -32,9 +31,31 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Vector:
+class CpuVector:
     values: Floats
     address: int
+
+
+class CpuKvCache:
+    """Keys are transposed in tiles, so that a SIMD vector holds one element of consecutive rows."""
+
+    def __init__(self, config: AttentionConfig, context: int) -> None:
+        self.config = config
+        heads, size = config.kv_heads, config.head_size
+        self.rows = round_up(context, ops.KEY_TILE)
+        self.value_width = round_up(size, ops.WIDEST_VECTOR)
+        key_count, value_count = heads * self.rows * size, heads * self.rows * self.value_width
+        memory = HostBuffer(2 * (key_count + value_count))
+        f16 = memory.bytes.view(np.uint16)
+        self._keys = f16[:key_count].reshape(heads, -1, size, ops.KEY_TILE)
+        self._values = f16[key_count : key_count + value_count].reshape(heads, self.rows, -1)
+        self.keys_address = memory.address
+        self.values_address = memory.address + self._keys.nbytes
+
+    def move(self, sources: NDArray[np.intp], targets: NDArray[np.intp]) -> None:
+        moved = self._keys[:, sources // ops.KEY_TILE, :, sources % ops.KEY_TILE]
+        self._keys[:, targets // ops.KEY_TILE, :, targets % ops.KEY_TILE] = moved
+        self._values[:, targets] = self._values[:, sources]
 
 
 class _RopeTable:
@@ -43,19 +64,18 @@ class _RopeTable:
     def __init__(self, config: AttentionConfig, batch: int) -> None:
         self._inv_freq = np.array(config.inv_freq, np.float64)
         self._cosines, self._sines = np.empty((2, batch, config.head_size // 2), np.float32)
-        self.inputs = steps.Pass(cosines=self._cosines.ctypes.data, sines=self._sines.ctypes.data)
+        self.inputs = ops.BatchInputs(cosines=self._cosines.ctypes.data, sines=self._sines.ctypes.data)
 
     def set_batch(self, batch: Batch, mask: NDArray[np.bool_] | None) -> None:
         self.inputs.start = batch.start
-        self.inputs.mask, self.inputs.mask_width = (
-            (None, 0) if mask is None else (mask.ctypes.data, mask.shape[1])
-        )
+        self.inputs.mask = None if mask is None else mask.ctypes.data
+        self.inputs.mask_width = 0 if mask is None else mask.shape[1]
         # In float32, an angle at position 100,000 would be off by a hundredth of a radian.
         angles = np.multiply.outer(batch.positions, self._inv_freq)
         self._cosines[: len(angles)], self._sines[: len(angles)] = np.cos(angles), np.sin(angles)
 
 
-class CpuBackend(Backend[Matrix, Matrix, Vector, LayerCache]):
+class CpuBackend(Backend[CpuMatrix, CpuMatrix, CpuVector, CpuKvCache]):
     """Scratch memory is sized for the largest batch, but takes RAM only as far as it is used."""
 
     def __init__(self, workload: Workload, threads: int) -> None:
@@ -65,64 +85,68 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, LayerCache]):
         batch = workload.batch
         self._residual = HostBuffer(batch * workload.hidden * FLOAT_BYTES)
         self._operand = HostBuffer(batch * workload.widest_input * FLOAT_BYTES)
-        self._quantized = HostBuffer(steps.quantized_bytes(batch, workload.widest_input))
+        self._quantized = HostBuffer(ops.quantized_bytes(batch, workload.widest_input))
         self._output = HostBuffer(batch * workload.widest_output * FLOAT_BYTES)
-        score_rows = round_up(workload.context, steps.KEY_TILE)
-        self._scores = HostBuffer(threads * steps.QUERY_TILE * score_rows * FLOAT_BYTES)
+        score_rows = round_up(workload.context, ops.KEY_TILE)
+        self._scores = HostBuffer(threads * ops.QUERY_TILE * score_rows * FLOAT_BYTES)
         self._rope_tables = {config: _RopeTable(config, batch) for config in set(workload.attentions)}
         self._tokens = 0
-        self._recorded_steps: list[steps.Step] | None = None
-        self._recordings: OrderedDict[Hashable, tuple[steps.Recording, Matrix]] = OrderedDict()
+        self._recorded_ops: list[ops.Op] | None = None
+        self._recordings: OrderedDict[Hashable, tuple[ops.Recording, CpuMatrix]] = OrderedDict()
 
-    def vector(self, values: Floats) -> Vector:
+    def vector(self, values: Floats) -> CpuVector:
         copy = np.array(values, np.float32)
-        return Vector(copy, copy.ctypes.data)
+        return CpuVector(copy, copy.ctypes.data)
 
-    def new_cache(self, config: AttentionConfig) -> LayerCache:
-        return LayerCache(config, self._workload.context)
+    def new_cache(self, config: AttentionConfig) -> CpuKvCache:
+        return CpuKvCache(config, self._workload.context)
 
-    def move_cache_rows(self, caches: Sequence[LayerCache], rows: Sequence[int], to: int) -> None:
+    def move_cache_rows(self, caches: Sequence[CpuKvCache], rows: Sequence[int], to: int) -> None:
         sources, targets = np.array(rows, np.intp), np.arange(to, to + len(rows))
         for cache in caches:
             cache.move(sources, targets)
 
-    def begin(self, hidden: Floats, batch: Batch) -> Matrix:
+    def begin(self, hidden: Floats, batch: Batch) -> CpuMatrix:
         self._tokens = tokens = len(hidden)
         self._workload.check_fit(tokens, batch)
         self._mask = None if batch.mask is None else np.array(batch.mask, np.bool_, order="C")
         for table in self._rope_tables.values():
             table.set_batch(batch, self._mask)
-        x = Matrix(self._residual, tokens, self._workload.hidden)
+        x = CpuMatrix(self._residual, tokens, self._workload.hidden)
         x.values()[:] = hidden
         return x
 
-    def rms_norm(self, x: Matrix, weight: Vector, epsilon: float, last: int | None = None) -> Matrix:
-        out = Matrix(self._operand, x.rows if last is None else last, x.columns)
+    def rms_norm(self, x: CpuMatrix, weight: CpuVector, epsilon: float, last: int | None = None) -> CpuMatrix:
+        out = CpuMatrix(self._operand, x.rows if last is None else last, x.columns)
         first = x.memory.address + (x.rows - out.rows) * x.columns * FLOAT_BYTES
         addresses = (first, weight.address, out.memory.address)
-        self._run(steps.RmsNorm(self._threads, out.rows, out.columns, *addresses, epsilon))
+        self._run(ops.RmsNormOp(self._threads, out.rows, out.columns, *addresses, epsilon))
         return out
 
-    def new_output(self, operand: Matrix, columns: int) -> Matrix:
-        return Matrix(self._output, operand.rows, columns)
+    def new_output(self, operand: CpuMatrix, columns: int) -> CpuMatrix:
+        return CpuMatrix(self._output, operand.rows, columns)
 
-    def matmul(self, operand: Matrix, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def matmul(self, operand: CpuMatrix, weights: Sequence[WeightRows], out: CpuMatrix, add: bool) -> None:
         x = (self._threads, operand.rows, operand.columns, operand.memory.address)
-        step = steps.Multiply(*x, out=out.memory.address, out_stride=out.columns, add=add)
-        step.set_weights(weights, out.columns)
-        if not self._workload.exact and steps.any_quantized(weights):
-            step.quantized = self._quantized.address
+        op = ops.MatmulOp(*x, out=out.memory.address, out_stride=out.columns, add=add)
+        op.set_weights(weights, out.columns)
+        if not self._workload.exact and ops.any_quantized(weights):
+            op.quantized = self._quantized.address
             if not operand.quantized:
-                self._run(steps.Quantize(*x, self._quantized.address))
+                self._run(ops.QuantizeOp(*x, self._quantized.address))
                 operand.quantized = True
-        self._run(step)
+        self._run(op)
 
     def attention(
-        self, qkv: Matrix, cache: LayerCache, bias: Vector | None = None, qk_norms: Sequence[Vector] = ()
-    ) -> Matrix:
+        self,
+        qkv: CpuMatrix,
+        cache: CpuKvCache,
+        bias: CpuVector | None = None,
+        qk_norms: Sequence[CpuVector] = (),
+    ) -> CpuMatrix:
         config = cache.config
-        out = Matrix(self._operand, qkv.rows, config.query_width)
-        step = steps.Attention(
+        out = CpuMatrix(self._operand, qkv.rows, config.query_width)
+        op = ops.AttentionOp(
             threads=self._threads,
             tokens=qkv.rows,
             heads=config.heads,
@@ -131,7 +155,7 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, LayerCache]):
             cache_rows=cache.rows,
             value_width=cache.value_width,
             rope_halves=config.rope_style == "halves",
-            this_pass=ctypes.addressof(self._rope_tables[config].inputs),
+            batch=ctypes.addressof(self._rope_tables[config].inputs),
             qkv=qkv.memory.address,
             keys=cache.keys_address,
             values=cache.values_address,
@@ -140,47 +164,46 @@ class CpuBackend(Backend[Matrix, Matrix, Vector, LayerCache]):
             epsilon=config.norm_epsilon,
         )
         if bias:
-            step.bias = bias.address
+            op.bias = bias.address
         if qk_norms:
-            step.query_norm, step.key_norm = (norm.address for norm in qk_norms)
-        self._run(step)
+            op.query_norm, op.key_norm = (norm.address for norm in qk_norms)
+        self._run(op)
         return out
 
-    def swiglu(self, gate_up: Matrix) -> Matrix:
-        out = Matrix(self._operand, gate_up.rows, gate_up.columns // 2)
-        self._run(
-            steps.Swiglu(self._threads, out.rows, out.columns, gate_up.memory.address, out.memory.address)
-        )
+    def swiglu(self, gate_up: CpuMatrix) -> CpuMatrix:
+        out = CpuMatrix(self._operand, gate_up.rows, gate_up.columns // 2)
+        addresses = (gate_up.memory.address, out.memory.address)
+        self._run(ops.SwigluOp(self._threads, out.rows, out.columns, *addresses))
         return out
 
-    def add_bias(self, x: Matrix, bias: Vector) -> None:
-        self._run(steps.AddBias(self._threads, x.rows, x.columns, x.memory.address, bias.address))
+    def add_bias(self, x: CpuMatrix, bias: CpuVector) -> None:
+        self._run(ops.AddBiasOp(self._threads, x.rows, x.columns, x.memory.address, bias.address))
 
-    def download(self, matrix: Matrix) -> Floats:
+    def download(self, matrix: CpuMatrix) -> Floats:
         return matrix.values().copy()
 
-    def replay(self, key: Hashable, operations: Callable[[], Matrix]) -> Matrix:
+    def replay(self, key: Hashable, operations: Callable[[], CpuMatrix]) -> CpuMatrix:
         key = (key, self._tokens)
         if key in self._recordings:
             self._recordings.move_to_end(key)
             recording, result = self._recordings[key]
             recording.run()
             return result
-        recorded: list[steps.Step] = []
-        self._recorded_steps = recorded
+        recorded: list[ops.Op] = []
+        self._recorded_ops = recorded
         try:
             result = operations()
         finally:
-            self._recorded_steps = None
-        self._recordings[key] = (steps.Recording(self._library, recorded), result)
-        if len(self._recordings) > MOST_RECORDINGS:
+            self._recorded_ops = None
+        self._recordings[key] = (ops.Recording(self._library, recorded), result)
+        if len(self._recordings) > MAX_RECORDINGS:
             self._recordings.popitem(last=False)
         return result
 
     def close(self) -> None:
         self._recordings.clear()
 
-    def _run(self, step: steps.Step) -> None:
-        step.run(self._library)
-        if self._recorded_steps is not None:
-            self._recorded_steps.append(step)
+    def _run(self, op: ops.Op) -> None:
+        op.run(self._library)
+        if self._recorded_ops is not None:
+            self._recorded_ops.append(op)

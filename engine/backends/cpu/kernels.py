@@ -8,7 +8,7 @@ import numpy as np
 
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import Floats, WeightRows
-from ntbench.engine.backends.cpu import library, steps
+from ntbench.engine.backends.cpu import library, ops
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.formats import FORMATS, BlockFormat
 
@@ -34,32 +34,26 @@ def matmul(x: Floats, weights: Sequence[WeightRows], out: Floats, threads: int, 
     x = np.ascontiguousarray(x, np.float32)
     tokens, columns = x.shape
     if out.dtype != np.float32 or len(out) != tokens or out.strides[0] < 0 or out.strides[1] != out.itemsize:
-        raise ValueError(f"the product needs {tokens} contiguous rows of float32")
-    step = steps.Multiply(
-        threads,
-        tokens,
-        columns,
-        x.ctypes.data,
-        out=out.ctypes.data,
-        out_stride=out.strides[0] // out.itemsize,
-    )
-    step.set_weights(weights, out.shape[1])
-    if not exact and steps.any_quantized(weights):
-        quantized = np.empty(steps.quantized_bytes(tokens, columns), np.uint8)
-        step.quantized = quantized.ctypes.data
-        steps.Quantize(threads, tokens, columns, step.x, step.quantized).run(library.best())
-    step.run(library.best())
+        raise ValueError(f"the output needs {tokens} contiguous rows of float32")
+    inputs = (threads, tokens, columns, x.ctypes.data)
+    op = ops.MatmulOp(*inputs, out=out.ctypes.data, out_stride=out.strides[0] // out.itemsize)
+    op.set_weights(weights, out.shape[1])
+    if not exact and ops.any_quantized(weights):
+        quantized = np.empty(ops.quantized_bytes(tokens, columns), np.uint8)
+        op.quantized = quantized.ctypes.data
+        ops.QuantizeOp(*inputs, op.quantized).run(library.best())
+    op.run(library.best())
 
 
 def measure_memory_bandwidth(threads: int) -> float:
-    """The best rate at which `threads` threads read RAM, in bytes per second.
+    """The highest bandwidth at which `threads` threads read RAM, in bytes per second.
 
-    The lightest product is among the trials, so that no model can beat this ceiling.
+    The cheapest GEMV is among the trials, so that no model can beat this ceiling.
     """
     memory = HostBuffer(PROBE_BYTES)
     memory.touch()
     trials = [partial(_read, memory, threads, *pattern) for pattern in PROBE_PATTERNS]
-    trials.append(partial(_read_by_multiplying, memory, threads))
+    trials.append(partial(_read_by_gemv, memory, threads))
     best, deadline_s = 0.0, time.perf_counter() + PROBE_S
     while time.perf_counter() < deadline_s or not best:
         for trial in trials:
@@ -71,14 +65,13 @@ def measure_memory_bandwidth(threads: int) -> float:
 def _read(memory: HostBuffer, threads: int, streams: int, prefetch_bytes: int) -> int:
     # A little short of a power of two, so that the streams fall into different cache sets.
     stream_bytes = memory.size_bytes // streams - 17 * 64
-    steps.ReadMemory(threads, memory.address, streams, stream_bytes, prefetch_bytes).run(library.best())
+    ops.ReadMemoryOp(threads, memory.address, streams, stream_bytes, prefetch_bytes).run(library.best())
     return streams * stream_bytes
 
 
-def _read_by_multiplying(memory: HostBuffer, threads: int) -> int:
+def _read_by_gemv(memory: HostBuffer, threads: int) -> int:
     row_bytes = FORMATS["Q8_0"].row_bytes(PROBE_COLUMNS)
     weights = WeightRows(memory.address, FORMATS["Q8_0"], memory.size_bytes // row_bytes, PROBE_COLUMNS, 0)
-    matmul(
-        np.ones((1, PROBE_COLUMNS), np.float32), [weights], np.empty((1, weights.rows), np.float32), threads
-    )
+    x, out = np.ones((1, PROBE_COLUMNS), np.float32), np.empty((1, weights.rows), np.float32)
+    matmul(x, [weights], out, threads)
     return weights.rows * row_bytes

@@ -10,8 +10,6 @@ from ntbench.common.errors import UnavailableError
 INSTRUCTION_SETS = ("portable", "avx2", "avx512-vnni")
 """A CPU that can run one of these can run those before it."""
 
-STEP_FUNCTIONS = ("add_bias", "attention", "multiply", "quantize", "read_memory", "rms_norm", "swiglu")
-
 
 @cache
 def runnable_instruction_sets() -> tuple[str, ...]:
@@ -39,14 +37,8 @@ def load(instruction_set: str) -> ctypes.CDLL:
             f"Cannot load the CPU kernels: {error}.",
             "Install ntbench again with a C compiler present; in a checkout, run `pip install -e .`.",
         ) from error
-    signatures: dict[str, list[type]] = {
-        "dequantize": [c_void_p, c_size_t, c_size_t, c_void_p],
-        "replay": [c_void_p, c_size_t],
-        **{name: [c_void_p] for name in STEP_FUNCTIONS},
-    }
-    for name, arguments in signatures.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, None
+    library.dequantize.argtypes = [c_void_p, c_size_t, c_size_t, c_void_p]
+    library.replay.argtypes = [c_void_p, c_size_t]
     library.best_instruction_set.restype = c_size_t
     library.is_amd.restype = c_bool
     return library

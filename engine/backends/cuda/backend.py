@@ -11,18 +11,17 @@ from cupy.cuda import runtime
 
 from ntbench.common.sizes import round_up
 from ntbench.engine.backends.base import AttentionConfig, Batch, Floats, WeightRows, Workload
-from ntbench.engine.backends.cuda.attention import Attention, placing_words
-from ntbench.engine.backends.cuda.graphs import Graphs
-from ntbench.engine.backends.cuda.launcher import Launcher
-from ntbench.engine.backends.cuda.matmul import Matmul
+from ntbench.engine.backends.cuda.attention import AttentionLauncher, pack_batch_info
+from ntbench.engine.backends.cuda.launcher import GraphCache, Launcher
+from ntbench.engine.backends.cuda.matmul import MatmulLauncher
 from ntbench.engine.backends.cuda.sizes import ALIGNMENT, Scratch, scratch_sizes
+from ntbench.engine.backends.cuda.tensors import CudaKvCache, CudaMatrix, FusedOp, LazyOperand
 from ntbench.engine.backends.cuda.transfers import Transfers
-from ntbench.engine.backends.cuda.values import LayerCache, Matrix, Operand, Step
-from ntbench.engine.backends.cuda.variants import MOVE_ROWS, divide_up
+from ntbench.engine.backends.cuda.variants import MOVE_CACHE_ROWS, divide_up
 from ntbench.engine.backends.device import Device, DeviceBackend
 
 
-class CudaBackend(DeviceBackend[Matrix, Operand, int, LayerCache]):
+class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
     def __init__(self, device: Device, launcher: Launcher, workload: Workload) -> None:
         self._device = device
         self._launcher = launcher
@@ -34,13 +33,15 @@ class CudaBackend(DeviceBackend[Matrix, Operand, int, LayerCache]):
             self._scratch = Scratch(*starts)
             self._next_vector = self._scratch.vectors
             self._transfers = self._held.enter_context(closing(Transfers(device, launcher)))
-            self._graphs = self._held.enter_context(closing(Graphs(launcher)))
-            self._matmul = Matmul(launcher, workload, self._scratch)
+            self._graphs = self._held.enter_context(closing(GraphCache(launcher)))
+            self._matmul = MatmulLauncher(launcher, workload, self._scratch)
             self._attentions = {}
             for config in dict.fromkeys(workload.attentions):
-                # In turns and as float64, so that the kernel's angles stay exact at long positions.
+                # In cycles per position and as float64, so that angles stay exact at long positions.
                 inv_freq = self.vector((np.array(config.inv_freq) / math.tau).view(np.float32))
-                self._attentions[config] = Attention(launcher, workload, self._scratch, config, inv_freq)
+                self._attentions[config] = AttentionLauncher(
+                    launcher, workload, self._scratch, config, inv_freq
+                )
             self._held = self._held.pop_all()
 
     def vector(self, values: Floats) -> int:
@@ -51,66 +52,65 @@ class CudaBackend(DeviceBackend[Matrix, Operand, int, LayerCache]):
         self._transfers.write(np.asarray(values, np.float32), address)
         return address
 
-    def new_cache(self, config: AttentionConfig) -> LayerCache:
+    def new_cache(self, config: AttentionConfig) -> CudaKvCache:
         size_bytes = config.cache_bytes(self._workload.context)
         keys = self._zeroed(size_bytes)
-        return LayerCache(config, keys, keys + size_bytes // 2)
+        return CudaKvCache(config, keys, keys + size_bytes // 2)
 
-    def move_cache_rows(self, caches: Sequence[LayerCache], rows: Sequence[int], to: int) -> None:
+    def move_cache_rows(self, caches: Sequence[CudaKvCache], rows: Sequence[int], to: int) -> None:
         for kv_width in {cache.config.kv_width for cache in caches if rows}:
             alike = [cache for cache in caches if cache.config.kv_width == kv_width]
             tables = [address for cache in alike for address in (cache.keys, cache.values)]
             staged = self._transfers.stage(np.array([*tables, *rows], np.uint64))
             row_words = kv_width // 2
             arguments = struct.pack("PPiii4x", staged, staged + 8 * len(tables), len(rows), to, row_words)
-            self._launcher.launch(
-                MOVE_ROWS, (divide_up(row_words, MOVE_ROWS.threads), len(tables), 1), arguments
-            )
+            grid = (divide_up(row_words, MOVE_CACHE_ROWS.threads), len(tables), 1)
+            self._launcher.launch(MOVE_CACHE_ROWS, grid, arguments)
 
-    def begin(self, hidden: Floats, batch: Batch) -> Matrix:
+    def begin(self, hidden: Floats, batch: Batch) -> CudaMatrix:
         self._tokens = tokens = len(hidden)
         self._workload.check_fit(tokens, batch)
         runtime.setDevice(0)  # this may be the thread's first use of CUDA
-        self._transfers.write(placing_words(batch), self._scratch.placing)
+        self._transfers.write(pack_batch_info(batch), self._scratch.batch_info)
         self._transfers.write(np.asarray(hidden, np.float32), self._scratch.residual)
-        return Matrix(self._scratch.residual, tokens, self._workload.hidden)
+        return CudaMatrix(self._scratch.residual, tokens, self._workload.hidden)
 
-    def rms_norm(self, x: Matrix, weight: int, epsilon: float, last: int | None = None) -> Operand:
+    def rms_norm(self, x: CudaMatrix, weight: int, epsilon: float, last: int | None = None) -> LazyOperand:
         if last is not None:
-            x = Matrix(x.address + 4 * (x.rows - last) * x.columns, last, x.columns)
-        return Operand(Step.RMS_NORM, x, weight, x.columns, epsilon)
+            x = CudaMatrix(x.address + 4 * (x.rows - last) * x.columns, last, x.columns)
+        return LazyOperand(FusedOp.RMS_NORM, x, weight, x.columns, epsilon)
 
-    def new_output(self, operand: Operand, columns: int) -> Matrix:
-        out = Matrix(self._scratch.output, operand.tokens, columns)
-        self._matmul.protect(operand, out)
+    def new_output(self, operand: LazyOperand, columns: int) -> CudaMatrix:
+        out = CudaMatrix(self._scratch.output, operand.tokens, columns)
+        self._matmul.materialize_if_aliased(operand, out)
         return out
 
-    def matmul(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def matmul(self, operand: LazyOperand, weights: Sequence[WeightRows], out: CudaMatrix, add: bool) -> None:
         self._matmul.run(operand, weights, out, add)
 
-    def add_bias(self, x: Matrix, bias: int) -> None:
-        self._transfers.place(bias, 0, x, x.columns, add=True)
+    def add_bias(self, x: CudaMatrix, bias: int) -> None:
+        self._transfers.copy(bias, 0, x, x.columns, add=True)
 
     def attention(
-        self, qkv: Matrix, cache: LayerCache, bias: int | None = None, qk_norms: Sequence[int] = ()
-    ) -> Operand:
+        self, qkv: CudaMatrix, cache: CudaKvCache, bias: int | None = None, qk_norms: Sequence[int] = ()
+    ) -> LazyOperand:
         attended = self._attentions[cache.config].run(qkv, cache, bias, qk_norms)
-        return Operand(Step.COPY, attended, attended.address, attended.columns, has_floats=True)
+        return LazyOperand(FusedOp.COPY, attended, attended.address, attended.columns, has_f32=True)
 
-    def swiglu(self, gate_up: Matrix) -> Operand:
+    def swiglu(self, gate_up: CudaMatrix) -> LazyOperand:
         columns = gate_up.columns // 2
-        return Operand(Step.SWIGLU, gate_up, gate_up.address + 4 * columns, columns)
+        return LazyOperand(FusedOp.SWIGLU, gate_up, gate_up.address + 4 * columns, columns)
 
-    def download(self, matrix: Matrix) -> Floats:
+    def download(self, matrix: CudaMatrix) -> Floats:
         return self._transfers.read(matrix)
 
-    def download_operand(self, operand: Operand) -> Floats:
-        return self._transfers.read(self._matmul.floats(operand))
+    def download_operand(self, operand: LazyOperand) -> Floats:
+        return self._transfers.read(self._matmul.as_f32(operand))
 
-    def upload_columns(self, values: Floats, out: Matrix, first_output: int, add: bool) -> None:
+    def upload_columns(self, values: Floats, out: CudaMatrix, first_output: int, add: bool) -> None:
         self._transfers.write_rows(values, out.address + 4 * first_output, out.columns, add)
 
-    def replay(self, key: Hashable, operations: Callable[[], Matrix]) -> Matrix:
+    def replay(self, key: Hashable, operations: Callable[[], CudaMatrix]) -> CudaMatrix:
         return self._graphs.run((key, self._tokens), operations)
 
     def close(self) -> None:

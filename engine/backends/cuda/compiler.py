@@ -16,7 +16,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def target_for(architecture: int) -> str:
-    """Machine code where NVRTC knows the card, and for a newer one PTX, which the driver finishes."""
+    """A cubin target if NVRTC knows the GPU. A newer GPU gets PTX, which the driver compiles."""
     try:
         known = nvrtc.getSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:
@@ -43,7 +43,7 @@ def image_of(variant: Variant, target: str) -> bytes:
     with suppress(OSError):
         stored = path.read_bytes()
         image = stored[_DIGEST_BYTES:]
-        if hashlib.sha256(image).digest() == stored[:_DIGEST_BYTES]:  # the driver would crash on a cut file
+        if hashlib.sha256(image).digest() == stored[:_DIGEST_BYTES]:  # the driver would crash on a short file
             return image
     image = _compile(f"{variant.kernel}.cu", options, is_ptx=target.startswith("compute"))
     with suppress(NtbenchError):  # a cache that cannot be written costs only time

@@ -10,7 +10,7 @@ from statistics import median
 from ntbench.common.errors import NtbenchError, UnavailableError
 
 try:
-    from cupy.cuda import runtime
+    from cupy.cuda import driver, runtime
 except ImportError as error:
     raise UnavailableError(
         f"CuPy cannot be loaded: {' '.join(str(error).split())[:300]}",
@@ -21,37 +21,58 @@ from ntbench.common.sizes import GIB, KIB, format_size
 from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda.backend import CudaBackend
 from ntbench.engine.backends.cuda.compiler import target_for
-from ntbench.engine.backends.cuda.errors import CUDA_ERRORS, explained
 from ntbench.engine.backends.cuda.events import CudaEvent, EventPool
-from ntbench.engine.backends.cuda.launcher import Kernels, Launcher
+from ntbench.engine.backends.cuda.launcher import KernelCache, Launcher
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES
-from ntbench.engine.backends.cuda.usage import Usage
-from ntbench.engine.backends.cuda.variants import READ_MEMORY, Card
+from ntbench.engine.backends.cuda.variants import READ_MEMORY, DeviceProperties
+from ntbench.engine.backends.cuda.vram_usage import VramUsage
 from ntbench.engine.backends.device import Device, Event, StreamName
 from ntbench.engine.backends.memory import HostBuffer
 
 cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor = 75, 76
 _OLDEST_ARCHITECTURE = 75
 _READ_BLOCK_BYTES = 32 * KIB
+# CUDA status codes, which are the same in the runtime API and the driver API.
+_OUT_OF_MEMORY = 2
+_UNSUITABLE_DRIVER = {34, 35, 200, 209, 222, 803, 804}
+_NO_DEVICE = {46, 100, 101}
+
+_vram_usage = cache(VramUsage)  # one per process, like the CUDA context
 
 
 @contextmanager
-def open_device(card: Card | None = None) -> Iterator["CudaDevice"]:
-    """Open GPU 0. With `card` it runs as that lesser card would. A CUDA error inside leaves explained."""
+def open_device(card: DeviceProperties | None = None) -> Iterator["CudaDevice"]:
+    """Open GPU 0. `card` overrides its properties, to test older GPUs. CUDA errors get a next step."""
     try:
         with ExitStack() as stack:
             yield CudaDevice(card, stack)
-    except CUDA_ERRORS as error:
-        raise explained(error) from error
+    except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+        raise _explain(error) from error
 
 
-@cache
-def _usage() -> Usage:
-    """One for the process, as is the context."""
-    return Usage(runtime.deviceGetPCIBusId(0))
+def _explain(error: Exception) -> NtbenchError:
+    status = getattr(error, "status", None)
+    if status == _OUT_OF_MEMORY:
+        return NtbenchError(
+            "The GPU ran out of memory.", "Close other programs that use it, or give a smaller --vram."
+        )
+    if status in _UNSUITABLE_DRIVER:
+        return UnavailableError(
+            f"The NVIDIA driver does not suit the installed CUDA libraries ({error}).",
+            "Reboot if the driver was just updated. Otherwise install ntbench with the extra that fits it: "
+            "cuda13 from driver 580 on, cuda12 before.",
+        )
+    if status in _NO_DEVICE:
+        return UnavailableError(
+            f"CUDA finds no GPU that it may use ({error}).",
+            "Check CUDA_VISIBLE_DEVICES and `nvidia-smi`, or use --backend cpu.",
+        )
+    return NtbenchError(
+        f"The GPU failed ({error}).", "Look for Xid errors in `dmesg`, and run `ntbench doctor`."
+    )
 
 
-def _describe_card() -> Card:
+def _query_properties() -> DeviceProperties:
     def attribute(number: int) -> int:
         return int(runtime.deviceGetAttribute(number, 0))
 
@@ -61,27 +82,27 @@ def _describe_card() -> Card:
             f"The GPU has compute capability {major}.{minor}, and ntbench needs 7.5.",
             "Use a GeForce 16 or 20 or a later card, or --backend cpu.",
         )
-    return Card(
+    return DeviceProperties(
         target=target_for(10 * major + minor),
         multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
         shared_bytes=attribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin),
-        overlaps_kernels=major >= 9 and runtime.driverGetVersion() >= 12030,
+        supports_pdl=major >= 9 and runtime.driverGetVersion() >= 12030,
     )
 
 
 class CudaDevice(Device):
-    def __init__(self, card: Card | None, stack: ExitStack) -> None:
-        self._usage = _usage()
-        self.card = card or _describe_card()
+    def __init__(self, card: DeviceProperties | None, stack: ExitStack) -> None:
+        self._usage = _vram_usage(runtime.deviceGetPCIBusId(0))
+        self.card = card or _query_properties()
         self._allocated_bytes = 0
         runtime.setDevice(0)
-        # By default each of the card's threads is given a stack. The driver adds what a kernel really needs.
+        # The default stack of every GPU thread wastes VRAM. The driver grows it if a kernel needs one.
         runtime.deviceSetLimit(runtime.cudaLimitStackSize, 0)
         self._streams: dict[StreamName, int] = {}
         for stream in ("upload", "compute"):
             self._streams[stream] = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             stack.callback(runtime.streamDestroy, self._streams[stream])
-        self._kernels = stack.enter_context(closing(Kernels(self.card)))
+        self._kernels = stack.enter_context(closing(KernelCache(self.card)))
         self._events = stack.enter_context(closing(EventPool()))
         stack.callback(self._drain)
 
@@ -127,7 +148,7 @@ class CudaDevice(Device):
         )
 
     def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:
-        return self._events.mark(self._streams[stream], timed)
+        return self._events.record(self._streams[stream], timed)
 
     def wait_event(self, stream: StreamName, until: Event) -> None:
         assert isinstance(until, CudaEvent)
@@ -159,11 +180,11 @@ class CudaDevice(Device):
         return size_bytes / min(read_s, copy_s)
 
     def _median_s(self, work: Callable[[], None]) -> float:
-        marks = []
+        events = []
         for _ in range(12):
             work()
-            marks.append(self.record_event("compute", timed=True))
-        times_s = [mark.passed_s() for mark in marks]
+            events.append(self.record_event("compute", timed=True))
+        times_s = [event.passed_s() for event in events]
         return median(later - earlier for earlier, later in pairwise(times_s))
 
     def _drain(self) -> None:

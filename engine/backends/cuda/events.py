@@ -1,4 +1,4 @@
-"""EventPool as CUDA events, and the link between the card's clock and the host's."""
+"""A pool of CUDA events, and the conversion of their times to the host's clock."""
 
 import time
 from collections import deque
@@ -10,12 +10,14 @@ _ANCHOR_LIFE_S = 5.0  # CUDA gives intervals as float32, and the two clocks drif
 
 
 class _Anchor(NamedTuple):
+    """An event whose time on the host's clock is known."""
+
     event: "CudaEvent"
     time_s: float
 
 
 class CudaEvent:
-    """Its event goes back to `spares` with the last reference."""
+    """The CUDA event returns to the pool, `spares`, when this object is dropped."""
 
     __slots__ = ("_anchor", "_spares", "event")
 
@@ -44,8 +46,8 @@ class EventPool:
         self._idle_stream: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
         self._anchor: _Anchor | None = None
 
-    def mark(self, stream: int, timed: bool) -> CudaEvent:
-        # A thread that waits must sleep, since the CPU may be multiplying its share on every core.
+    def record(self, stream: int, timed: bool) -> CudaEvent:
+        # A waiting thread must sleep, not spin: the CPU's share of a matmul may be using every core.
         if timed:
             return self._record(stream, runtime.eventBlockingSync, self._fresh_anchor())
         return self._record(stream, runtime.eventBlockingSync | runtime.eventDisableTiming, None)
@@ -67,7 +69,7 @@ class EventPool:
 
     def _fresh_anchor(self) -> _Anchor:
         if self._anchor is None or time.perf_counter() - self._anchor.time_s > _ANCHOR_LIFE_S:
-            # Another thread may hold the GIL at the wrong moment, so the quickest of a few counts.
+            # Another thread may hold the GIL at the wrong moment, so take the quickest of three.
             self._anchor = min((self._try_anchor() for _ in range(3)), key=lambda trial: trial[0])[1]
         return self._anchor
 

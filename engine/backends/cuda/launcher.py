@@ -1,29 +1,31 @@
-"""Loads kernels, launches them, and records launches as graphs."""
+"""Loads kernels, launches them, and captures recurring passes as CUDA graphs."""
 
 import ctypes
 import struct
-from collections.abc import Callable
-from typing import TypeVar
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
 from cupy.cuda import driver, runtime
 
 from ntbench.engine.backends.cuda.compiler import image_of
-from ntbench.engine.backends.cuda.variants import Card, Variant
+from ntbench.engine.backends.cuda.tensors import CudaMatrix
+from ntbench.engine.backends.cuda.variants import DeviceProperties, Variant
 
-Result = TypeVar("Result")
 Grid = tuple[int, int, int]
 
+MAX_GRAPHS = 24  # each takes VRAM, out of sizes.CONTEXT_BYTES
+_MAX_SEEN_KEYS = 4096
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _CU_LAUNCH_CONFIG = struct.Struct("7IPPI4x")
-_START_EARLY = ctypes.create_string_buffer(
+_PDL_ATTRIBUTE = ctypes.create_string_buffer(
     struct.pack("i4xi60x", CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
 
 
-class Kernels:
-    """The kernels that are loaded on a card."""
+class KernelCache:
+    """The kernels that are loaded on a GPU."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: DeviceProperties) -> None:
         self.card = card
         self._modules: list[int] = []
         self._functions: dict[tuple[object, ...], int] = {}
@@ -42,45 +44,45 @@ class Kernels:
         self._modules.append(module)
         function: int = driver.moduleGetFunction(module, variant.kernel)
         if variant.shared_bytes:
-            most = self.card.shared_bytes - driver.funcGetAttribute(
+            limit = self.card.shared_bytes - driver.funcGetAttribute(
                 driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
             )
-            driver.funcSetAttribute(function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
-        if variant.kernel not in ("multiply_floats", "read_memory"):
+            driver.funcSetAttribute(function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
+        if variant.kernel not in ("matmul_f32", "read_memory"):
             # Kernels can share a multiprocessor only if they agree on how its L1 cache is divided.
             driver.funcSetAttribute(function, driver.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         return function
 
 
 class Launcher:
-    """One thread's way onto a stream. Each kernel takes one struct, which its caller packs."""
+    """Launches kernels on a stream, for one thread. Each kernel takes one struct, which its caller packs."""
 
-    def __init__(self, kernels: Kernels, stream: int) -> None:
+    def __init__(self, kernels: KernelCache, stream: int) -> None:
         self.card = kernels.card
         self.stream = stream
         self._kernels = kernels
-        self._starts_early = False
-        # CuPy's own launch cannot ask for an early start.
+        self._use_pdl = False
+        # CuPy's own launch cannot ask for programmatic dependent launch (PDL).
         self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
     def launch(self, variant: Variant, grid: Grid, arguments: bytes) -> None:
         function = ctypes.c_void_p(self._kernels.function(variant))
-        attributes = (ctypes.addressof(_START_EARLY), 1) if self._starts_early else (0, 0)
+        attributes = (ctypes.addressof(_PDL_ATTRIBUTE), 1) if self._use_pdl else (0, 0)
         config = _CU_LAUNCH_CONFIG.pack(
             *grid, variant.threads, 1, 1, variant.shared_bytes, self.stream, *attributes
         )
         if status := self._launch(config, function, ctypes.byref(ctypes.c_char_p(arguments)), None):
             raise driver.CUDADriverError(status)
 
-    def record(self, operations: Callable[[], Result]) -> tuple[int, Result]:
+    def capture(self, operations: Callable[[], CudaMatrix]) -> tuple[int, CudaMatrix]:
         """Return an executable graph of the launches that `operations` makes. None of them is run.
 
-        Only here do kernels start early, since they read their weights at once and a graph's are resident.
+        PDL is used only here: a kernel reads its weights before it waits, so they must be resident.
         """
         stream = self.stream
         # On a stream of its own, so that another thread's event cannot end up in the graph.
         self.stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
-        self._starts_early = self.card.overlaps_kernels
+        self._use_pdl = self.card.supports_pdl
         try:
             runtime.streamBeginCapture(self.stream, runtime.streamCaptureModeRelaxed)
             try:
@@ -93,4 +95,38 @@ class Launcher:
                 runtime.graphDestroy(graph)
         finally:
             runtime.streamDestroy(self.stream)
-            self.stream, self._starts_early = stream, False
+            self.stream, self._use_pdl = stream, False
+
+
+class GraphCache:
+    """An LRU cache of CUDA graphs. Replaying one saves the Python overhead of every launch in it."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._seen: set[Hashable] = set()
+        self._graphs: OrderedDict[Hashable, tuple[int, CudaMatrix]] = OrderedDict()
+
+    def run(self, key: Hashable, operations: Callable[[], CudaMatrix]) -> CudaMatrix:
+        """A pass is captured when it comes a second time: by then its kernels are loaded."""
+        if key not in self._graphs:
+            if key not in self._seen:
+                if len(self._seen) == _MAX_SEEN_KEYS:
+                    self._seen.clear()
+                self._seen.add(key)
+                return operations()
+            if len(self._graphs) == MAX_GRAPHS:
+                self._evict_oldest()
+            self._graphs[key] = self._launcher.capture(operations)
+        self._graphs.move_to_end(key)
+        graph, result = self._graphs[key]
+        runtime.graphLaunch(graph, self._launcher.stream)
+        return result
+
+    def close(self) -> None:
+        while self._graphs:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        key, (graph, _) = self._graphs.popitem(last=False)
+        self._seen.discard(key)
+        runtime.graphExecDestroy(graph)

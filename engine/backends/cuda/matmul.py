@@ -1,4 +1,4 @@
-"""Multiplies operands by weights, computing each operand only in the forms that are asked for."""
+"""Launches matmuls. A lazy operand is computed in F32 or F16 only if the chosen kernel needs that."""
 
 import math
 import struct
@@ -8,78 +8,78 @@ from ntbench.engine.backends.base import WeightRows, Workload
 from ntbench.engine.backends.cuda import variants
 from ntbench.engine.backends.cuda.launcher import Grid, Launcher
 from ntbench.engine.backends.cuda.sizes import Scratch, scratch_sizes
-from ntbench.engine.backends.cuda.values import Matrix, Operand, Step
-from ntbench.engine.backends.cuda.variants import MOST_PIECES, Tiling, divide_up
+from ntbench.engine.backends.cuda.tensors import CudaMatrix, FusedOp, LazyOperand
+from ntbench.engine.backends.cuda.variants import MAX_PIECES, Tiling, divide_up
 
-_PRODUCT = struct.Struct("Pii" * MOST_PIECES + "Piiii")
-_LEAST_BLOCK_TILES = 4  # each block of the integer kernel quantizes the whole operand
+_MATMUL_PARAMS = struct.Struct("Pii" * MAX_PIECES + "Piiii")
+_MIN_BLOCK_TILES = 4  # each block of the GEMV quantizes the whole operand
 
 
-class Matmul:
+class MatmulLauncher:
     def __init__(self, launcher: Launcher, workload: Workload, scratch: Scratch) -> None:
         self._launcher = launcher
         self._exact = workload.exact
         self._scratch = scratch
         self._partial_bytes = scratch_sizes(workload).partials
 
-    def run(self, operand: Operand, weights: Sequence[WeightRows], out: Matrix, add: bool) -> None:
-        self.protect(operand, out)
+    def run(self, operand: LazyOperand, weights: Sequence[WeightRows], out: CudaMatrix, add: bool) -> None:
+        self.materialize_if_aliased(operand, out)
         by_format: dict[str, list[WeightRows]] = {}
         for rows in weights:
             by_format.setdefault(rows.format.name, []).append(rows)
         for alike in by_format.values():
-            for first in range(0, len(alike), MOST_PIECES):
-                self._launch(operand, alike[first : first + MOST_PIECES], out, add)
+            for first in range(0, len(alike), MAX_PIECES):
+                self._launch(operand, alike[first : first + MAX_PIECES], out, add)
 
-    def protect(self, operand: Operand, changing: Matrix) -> None:
-        """Compute the operand now if its source is about to change."""
-        if operand.reads(changing):
-            operand.source = self.floats(operand)
-            operand.step, operand.factors = Step.COPY, operand.source.address
+    def materialize_if_aliased(self, operand: LazyOperand, out: CudaMatrix) -> None:
+        """Compute the operand now if writing `out` would overwrite its source."""
+        if operand.reads(out):
+            operand.source = self.as_f32(operand)
+            operand.op, operand.factors = FusedOp.COPY, operand.source.address
 
-    def floats(self, operand: Operand) -> Matrix:
-        if not operand.has_floats:
-            arguments = operand.packed() + struct.pack("PP", self._scratch.floats, 0)
-            self._launcher.launch(variants.PREPARE_FLOATS, (operand.tokens, 1, 1), arguments)
-            operand.has_floats = True
-        return Matrix(self._scratch.floats, operand.tokens, operand.columns)
+    def as_f32(self, operand: LazyOperand) -> CudaMatrix:
+        if not operand.has_f32:
+            arguments = operand.packed() + struct.pack("PP", self._scratch.operand_f32, 0)
+            self._launcher.launch(variants.PREPARE_F32, (operand.tokens, 1, 1), arguments)
+            operand.has_f32 = True
+        return CudaMatrix(self._scratch.operand_f32, operand.tokens, operand.columns)
 
-    def _halves(self, operand: Operand) -> bytes:
+    def _as_f16(self, operand: LazyOperand) -> bytes:
         """Compute the operand in F16, and return the arguments that say where it is."""
-        places = struct.pack("PP", self._scratch.halves, self._scratch.token_scales)
-        if not operand.has_halves:
-            self._launcher.launch(variants.PREPARE_HALVES, (operand.tokens, 1, 1), operand.packed() + places)
-            operand.has_halves = True
-        return places
+        addresses = struct.pack("PP", self._scratch.operand_f16, self._scratch.token_scales)
+        if not operand.has_f16:
+            self._launcher.launch(variants.PREPARE_F16, (operand.tokens, 1, 1), operand.packed() + addresses)
+            operand.has_f16 = True
+        return addresses
 
-    def _launch(self, operand: Operand, pieces: Sequence[WeightRows], out: Matrix, add: bool) -> None:
+    def _launch(self, operand: LazyOperand, pieces: Sequence[WeightRows], out: CudaMatrix, add: bool) -> None:
         card, block_format = self._launcher.card, pieces[0].format
         tokens, columns = operand.tokens, operand.columns
         tiling = variants.tiling_for(card, block_format, columns, tokens, self._exact)
         fields = [field for piece in pieces for field in (piece.address, piece.rows, piece.first_output)]
-        unused = [0] * (3 * MOST_PIECES - len(fields))
-        arguments = _PRODUCT.pack(*fields, *unused, out.address, out.columns, columns, tokens, add)
-        if tiling.variant.kernel == "multiply_integers":
+        unused = [0] * (3 * MAX_PIECES - len(fields))
+        arguments = _MATMUL_PARAMS.pack(*fields, *unused, out.address, out.columns, columns, tokens, add)
+        if tiling.variant.kernel == "gemv_quantized":
             row_tiles = _tiles(tiling, pieces, tokens)[1]
-            grid = (min(card.multiprocessors, divide_up(row_tiles, _LEAST_BLOCK_TILES)), 1, 1)
+            grid = (min(card.multiprocessors, divide_up(row_tiles, _MIN_BLOCK_TILES)), 1, 1)
             arguments += operand.packed()
-        elif tiling.variant.kernel == "multiply_halves":
-            tiling, grid = self._spread_halves(tiling, pieces, (tokens, out.columns, columns))
-            arguments += self._halves(operand)
+        elif tiling.variant.kernel == "gemm_f16":
+            tiling, grid = self._plan_gemm(tiling, pieces, (tokens, out.columns, columns))
+            arguments += self._as_f16(operand)
             arguments += struct.pack("PP", self._scratch.partials, self._scratch.arrivals)
         else:
             rows = sum(piece.rows for piece in pieces)
             grid = (divide_up(rows, tiling.rows), divide_up(tokens, tiling.tokens), 1)
-            arguments += struct.pack("P", self.floats(operand).address)
+            arguments += struct.pack("P", self.as_f32(operand).address)
         self._launcher.launch(tiling.variant, grid, arguments)
 
-    def _spread_halves(
+    def _plan_gemm(
         self, tiling: Tiling, pieces: Sequence[WeightRows], shape: tuple[int, int, int]
     ) -> tuple[Tiling, Grid]:
         card, block_format, tokens = self._launcher.card, pieces[0].format, shape[0]
-        splits = variants.column_splits(card, tiling, block_format, shape, self._partial_bytes)
+        splits = variants.split_k(card, tiling, block_format, shape, self._partial_bytes)
         if 2 * splits * math.prod(_tiles(tiling, pieces, tokens)) <= card.multiprocessors:
-            tiling = variants.smaller_half_tiling(card, block_format, tokens)
+            tiling = variants.smaller_gemm_tiling(card, block_format, tokens)
         return tiling, (*_tiles(tiling, pieces, tokens), splits)
 
 

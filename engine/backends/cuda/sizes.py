@@ -6,30 +6,30 @@ from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.base import Workload
 
 CONTEXT_BYTES = 448 * MIB
-"""An allowance for the CUDA context, the loaded kernels and the recorded graphs."""
+"""An allowance for the CUDA context, the loaded kernels and the captured graphs."""
 
 ALLOCATION_STEP = 2 * MIB
 """The driver hands out VRAM in pages of this size."""
 
 ALIGNMENT = 256
-HALF_COLUMN_STEP = 128
-"""The tensor-core kernel reads its F16 operand this many columns at a time."""
+GEMM_K_STEP = 128
+"""The GEMM reads its F16 operand this many columns at a time."""
 
-MOST_SPLIT_TILES = 1024
-_MOST_PARTIAL_BYTES = 24 * MIB
+MAX_SPLIT_TILES = 1024
+_MAX_PARTIAL_BYTES = 24 * MIB
 
 
 class Scratch(NamedTuple):
     """The parts of a back end's one working allocation: their sizes, or their addresses."""
 
-    placing: int  # where the pass's tokens stand, as `Placing` in kernels/heads.cuh
+    batch_info: int  # the positions and the mask, as `BatchInfo` in kernels/attention.cuh
     residual: int
     output: int  # of a matmul
     queries: int  # after RoPE
-    floats: int  # the operand in float32
-    halves: int  # the operand in F16, each token scaled into range
+    operand_f32: int
+    operand_f16: int  # each token is scaled into F16's range
     token_scales: int  # what undoes that scaling
-    partials: int  # the results of blocks that share one tile of output
+    partials: int  # split-K and split-KV results of the blocks that share an output tile
     arrivals: int  # for each such tile, how many of its blocks have finished
     vectors: int  # norms, biases and RoPE's inv_freq
 
@@ -38,15 +38,15 @@ def scratch_sizes(workload: Workload) -> Scratch:
     batch, attentions = workload.batch, set(workload.attentions)
     vector_lengths = (*workload.vector_lengths, *(config.head_size for config in attentions))
     sizes = Scratch(
-        placing=4 * (2 + batch + batch * -(-workload.context // 32)),
+        batch_info=4 * (2 + batch + batch * -(-workload.context // 32)),
         residual=4 * batch * workload.hidden,
         output=4 * batch * workload.widest_output,
         queries=4 * batch * max((config.query_width for config in attentions), default=0),
-        floats=4 * batch * workload.widest_input,
-        halves=2 * batch * round_up(workload.widest_input, HALF_COLUMN_STEP),
+        operand_f32=4 * batch * workload.widest_input,
+        operand_f16=2 * batch * round_up(workload.widest_input, GEMM_K_STEP),
         token_scales=4 * batch,
-        partials=min(_MOST_PARTIAL_BYTES, 2 * MIB + 64 * batch * workload.hidden),
-        arrivals=4 * MOST_SPLIT_TILES,
+        partials=min(_MAX_PARTIAL_BYTES, 2 * MIB + 64 * batch * workload.hidden),
+        arrivals=4 * MAX_SPLIT_TILES,
         vectors=sum(round_up(4 * length, ALIGNMENT) for length in vector_lengths),
     )
     return Scratch(*(round_up(size, ALIGNMENT) for size in sizes))

@@ -1,23 +1,68 @@
-"""Moves activations between NumPy and the card, in order with the compute stream."""
+"""Moves activations between NumPy and the GPU, in order with the compute stream."""
 
 import ctypes
 import struct
+import weakref
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from ntbench.common.sizes import MIB, round_up
+from ntbench.common.sizes import KIB, MIB, round_up
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.backends.cuda.launcher import Launcher
-from ntbench.engine.backends.cuda.pinned_pool import PinnedPool
-from ntbench.engine.backends.cuda.values import Matrix
-from ntbench.engine.backends.cuda.variants import PLACE, divide_up
+from ntbench.engine.backends.cuda.tensors import CudaMatrix
+from ntbench.engine.backends.cuda.variants import STRIDED_COPY, divide_up
 from ntbench.engine.backends.device import Device
+from ntbench.engine.backends.memory import HostBuffer
 
 STAGING_BYTES = 8 * MIB
-_PLACE = struct.Struct("PPiiiii4x")
+_MIN_POOLED_BYTES, _MAX_POOLED_BYTES = 256 * KIB, 128 * MIB  # up to the logits of a 256-token tree
+_COPY_ARGUMENTS = struct.Struct("PPiiiii4x")
+
+
+class _PinnedSlot:
+    def __init__(self) -> None:
+        self.pinning = ExitStack()
+        self._buffer: HostBuffer | None = None
+        self._in_use: weakref.ref[object] | None = None
+
+    def is_free(self) -> bool:
+        return self._in_use is None or self._in_use() is None
+
+    def acquire(self, device: Device, size_bytes: int) -> Floats:
+        if self._buffer is None or self._buffer.size_bytes < size_bytes:
+            self._buffer = None
+            self.pinning.close()
+            buffer = HostBuffer(1 << (size_bytes - 1).bit_length())
+            self.pinning.enter_context(device.pin(buffer))
+            self._buffer = buffer
+        # Every view of the array keeps this object alive, and it keeps the memory alive after `close`.
+        array = (ctypes.c_float * (size_bytes // 4)).from_buffer(self._buffer.bytes.data)
+        self._in_use = weakref.ref(array)
+        return np.ctypeslib.as_array(array)
+
+
+class PinnedPool:
+    """Pinned arrays for large downloads, which then need no second copy and no page faults."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._slots = (_PinnedSlot(), _PinnedSlot())  # a caller often still holds the last pass's logits
+
+    def acquire(self, size_bytes: int) -> Floats | None:
+        """An array that is the caller's until its last view is dropped. None if no slot is free or fits."""
+        if _MIN_POOLED_BYTES <= size_bytes <= _MAX_POOLED_BYTES:
+            for slot in self._slots:
+                if slot.is_free():
+                    return slot.acquire(self._device, size_bytes)
+        return None
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.pinning.close()
 
 
 class Transfers:
@@ -50,17 +95,17 @@ class Transfers:
         step = STAGING_BYTES // rows[0].nbytes
         for first in range(0, len(rows), step):
             part, to = rows[first : first + step], address + 4 * first * width
-            self.place(self.stage(part), part.shape[1], Matrix(to, *part.shape), width, add)
+            self.copy(self.stage(part), part.shape[1], CudaMatrix(to, *part.shape), width, add)
 
-    def place(self, address: int, pitch: int, to: Matrix, to_pitch: int, add: bool) -> None:
-        """Copy or add rows between any two places that the card can reach."""
+    def copy(self, address: int, pitch: int, to: CudaMatrix, to_pitch: int, add: bool) -> None:
+        """Copy or add rows between any two addresses that the GPU can reach, with a pitch in words."""
         count = to.rows * to.columns
-        arguments = _PLACE.pack(address, to.address, count, to.columns, pitch, to_pitch, add)
-        self._launcher.launch(PLACE, (divide_up(count, PLACE.threads), 1, 1), arguments)
+        arguments = _COPY_ARGUMENTS.pack(address, to.address, count, to.columns, pitch, to_pitch, add)
+        self._launcher.launch(STRIDED_COPY, (divide_up(count, STRIDED_COPY.threads), 1, 1), arguments)
 
-    def read(self, matrix: Matrix) -> Floats:
+    def read(self, matrix: CudaMatrix) -> Floats:
         count, step = matrix.rows * matrix.columns, STAGING_BYTES // 4
-        if (values := self._pinned_pool.borrow(4 * count)) is not None:
+        if (values := self._pinned_pool.acquire(4 * count)) is not None:
             kind = runtime.memcpyDeviceToHost
             runtime.memcpyAsync(values.ctypes.data, matrix.address, 4 * count, kind, self._launcher.stream)
             self._drain()
@@ -68,7 +113,8 @@ class Transfers:
             values = np.empty(count, np.float32)
             for first in range(0, count, step):
                 part = values[first : first + step]
-                self.place(matrix.address + 4 * first, 0, Matrix(self._address, 1, len(part)), 0, add=False)
+                staging = CudaMatrix(self._address, 1, len(part))
+                self.copy(matrix.address + 4 * first, 0, staging, 0, add=False)
                 self._drain()
                 part[:] = self._bytes[: part.nbytes].view(np.float32)
         return values.reshape(matrix.rows, matrix.columns)

@@ -20,7 +20,7 @@ def instruction_set(request, monkeypatch):
 
 
 @pytest.fixture
-def place():
+def copy_in():
     """Copies bytes to just before an unreadable page, so that a kernel that reads past them crashes."""
     kept = []
 

@@ -53,13 +53,13 @@ class BackendContract:
             assert relative_error(rig.logits(hidden, weights), expected) < self.tolerance(name, exact), tokens
 
     @each_format
-    def test_every_weight_is_decoded_in_its_place(self, target, name):
-        """A lone activation survives quantization, so this sees errors that rounding would hide."""
+    def test_every_weight_is_decoded_into_its_own_column(self, target, name):
+        """A one-hot activation survives quantization, so this sees errors that rounding would hide."""
         rig = Rig(target, hidden=512, outputs=64, batch=128)
         data = blocks.random_blocks(name, 64, 512)
-        weights, lone = rig.weights(name, data), np.eye(512, dtype=np.float32)
-        actual = np.vstack([rig.logits(part, weights) for part in np.split(lone, 4)])
-        assert relative_error(actual, rig.expected_normed(lone) @ blocks.values_of(name, data).T) < 2e-3
+        weights, one_hot = rig.weights(name, data), np.eye(512, dtype=np.float32)
+        actual = np.vstack([rig.logits(part, weights) for part in np.split(one_hot, 4)])
+        assert relative_error(actual, rig.expected_normed(one_hot) @ blocks.values_of(name, data).T) < 2e-3
 
     @each_format
     def test_the_largest_quants_do_not_overflow(self, target, name):

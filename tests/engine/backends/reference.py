@@ -14,16 +14,16 @@ def swiglu(gate_up):
 
 
 def rope(heads, positions, config):
-    """Rotate an array of shape (tokens, heads, head size)."""
+    """Apply RoPE to an array of shape (tokens, heads, head size)."""
     half = config.head_size // 2
     interleaved = config.rope_style == "interleaved"
     first, second = (
         (np.s_[..., 0::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
     )
     angles = np.outer(positions, config.inv_freq)[:, None]
-    turned = (heads[first] + 1j * heads[second]) * np.exp(1j * angles)
+    rotated = (heads[first] + 1j * heads[second]) * np.exp(1j * angles)
     out = np.empty_like(heads)
-    out[first], out[second] = turned.real, turned.imag
+    out[first], out[second] = rotated.real, rotated.imag
     return out
 
 

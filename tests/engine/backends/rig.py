@@ -15,7 +15,7 @@ class Target:
     """A back end under test. Its fixture releases whatever these two made."""
 
     backend: Callable[[Workload], Backend]
-    place: Callable[[np.ndarray], int]  # copies bytes into the back end's memory, and returns their address
+    copy_in: Callable[[np.ndarray], int]  # copies bytes into the back end's memory, and returns their address
 
 
 def attention_config(head_size=32, heads=4, kv_heads=2, rope_style="interleaved", rope_base=500_000.0):
@@ -71,7 +71,7 @@ class Rig:
             hidden, widest_input, widest_output, vectors, attentions, context, batch, exact
         )
         self.ops = target.backend(self.workload)
-        self.place = target.place
+        self.copy_in = target.copy_in
         self.random = np.random.default_rng(1)
         self._ones = self.ops.vector(np.ones(self.width, np.float32))
 
@@ -84,7 +84,7 @@ class Rig:
     def weights(self, name, data, first_output=0):
         block_format = FORMATS[name]
         columns = data.shape[1] // block_format.block_bytes * block_format.block_weights
-        return WeightRows(self.place(data), block_format, len(data), columns, first_output)
+        return WeightRows(self.copy_in(data), block_format, len(data), columns, first_output)
 
     def dense(self, values):
         return self.weights("F32", blocks.encode("F32", values))

@@ -18,8 +18,8 @@ from tests.engine.backends.rig import Rig, Target, attention_layer, causal, tree
 
 
 @pytest.fixture
-def target(instruction_set, place):
-    return Target(partial(CpuBackend, threads=2), place)
+def target(instruction_set, copy_in):
+    return Target(partial(CpuBackend, threads=2), copy_in)
 
 
 class TestCpu(BackendContract):

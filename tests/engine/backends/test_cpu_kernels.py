@@ -8,7 +8,7 @@ import pytest
 
 from ntbench.common.errors import UnavailableError
 from ntbench.engine.backends.base import WeightRows
-from ntbench.engine.backends.cpu import kernels, library, steps
+from ntbench.engine.backends.cpu import kernels, library, ops
 from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks
 from tests.engine.backends.contract import awkward_columns, each_format, each_precision
@@ -17,35 +17,35 @@ from tests.engine.backends.rig import relative_error
 
 @each_format
 @pytest.mark.parametrize("rows", [1, 13])
-def test_dequantize_agrees_with_gguf(instruction_set, place, name, rows):
+def test_dequantize_agrees_with_gguf(instruction_set, copy_in, name, rows):
     columns = 603 if FORMATS[name].block_weights == 1 else awkward_columns(name)
     data = blocks.random_blocks(name, rows, columns)
-    actual = kernels.dequantize(place(data), FORMATS[name], rows, columns)
+    actual = kernels.dequantize(copy_in(data), FORMATS[name], rows, columns)
     np.testing.assert_allclose(actual, blocks.values_of(name, data), rtol=2e-7)
 
 
-def test_every_f16_value_is_converted_exactly(instruction_set, place):
-    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    actual = kernels.dequantize(place(halves.view(np.uint8)), FORMATS["F16"], 1, len(halves))
-    np.testing.assert_array_equal(actual[0], halves.astype(np.float32))
+def test_every_f16_value_is_converted_exactly(instruction_set, copy_in):
+    every_f16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    actual = kernels.dequantize(copy_in(every_f16.view(np.uint8)), FORMATS["F16"], 1, len(every_f16))
+    np.testing.assert_array_equal(actual[0], every_f16.astype(np.float32))
 
 
 @each_format
-def test_weights_need_no_alignment(instruction_set, place, name):
+def test_weights_need_no_alignment(instruction_set, copy_in, name):
     data = blocks.random_blocks(name, 32, 256)
-    odd_address = place(np.append(data, np.uint8(0)))
+    odd_address = copy_in(np.append(data, np.uint8(0)))
     actual = kernels.dequantize(odd_address, FORMATS[name], 32, 256)
-    np.testing.assert_array_equal(actual, kernels.dequantize(place(data), FORMATS[name], 32, 256))
+    np.testing.assert_array_equal(actual, kernels.dequantize(copy_in(data), FORMATS[name], 32, 256))
 
 
 @pytest.fixture
-def case(place):
+def case(copy_in):
     data = blocks.random_blocks("Q4_K", 150, 512)
     x = np.random.default_rng(0).standard_normal((5, 512), np.float32)
-    return x, WeightRows(place(data), FORMATS["Q4_K"], 150, 512, 0), x @ blocks.values_of("Q4_K", data).T
+    return x, WeightRows(copy_in(data), FORMATS["Q4_K"], 150, 512, 0), x @ blocks.values_of("Q4_K", data).T
 
 
-def product(x, weights, threads):
+def run_matmul(x, weights, threads):
     out = np.full((len(x), weights.rows), np.nan, np.float32)
     kernels.matmul(x, [weights], out, threads)
     return out
@@ -63,21 +63,21 @@ def test_matmul_writes_only_the_named_columns(instruction_set, case, exact):
 
 @each_format
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_the_order_of_reads_changes_no_bit(instruction_set, place, monkeypatch, name, tokens):
+def test_the_order_of_reads_changes_no_bit(instruction_set, copy_in, monkeypatch, name, tokens):
     columns = awkward_columns(name)
     data = blocks.random_blocks(name, 160, columns)
     x = np.random.default_rng(0).standard_normal((tokens, columns), np.float32)
-    weights = WeightRows(place(data), FORMATS[name], 160, columns, 0)
-    monkeypatch.setattr(steps, "prefers_one_stream", lambda: False)
-    in_bands = product(x, weights, 2)
-    monkeypatch.setattr(steps, "prefers_one_stream", lambda: True)
-    np.testing.assert_array_equal(product(x, weights, 2), in_bands)
+    weights = WeightRows(copy_in(data), FORMATS[name], 160, columns, 0)
+    monkeypatch.setattr(ops, "prefers_one_stream", lambda: False)
+    in_bands = run_matmul(x, weights, 2)
+    monkeypatch.setattr(ops, "prefers_one_stream", lambda: True)
+    np.testing.assert_array_equal(run_matmul(x, weights, 2), in_bands)
     assert relative_error(in_bands, x @ blocks.values_of(name, data).T) < 1.5e-2
 
 
-def test_float_weights_can_have_an_odd_width(instruction_set, place):
+def test_float_weights_can_have_an_odd_width(instruction_set, copy_in):
     data, x = blocks.random_blocks("F16", 40, 259), np.random.default_rng(0).standard_normal((6, 259))
-    actual = product(x, WeightRows(place(data), FORMATS["F16"], 40, 259, 0), 1)
+    actual = run_matmul(x, WeightRows(copy_in(data), FORMATS["F16"], 40, 259, 0), 1)
     assert relative_error(actual, x @ blocks.values_of("F16", data).T) < 1e-5
 
 
@@ -85,15 +85,15 @@ def test_float_weights_can_have_an_odd_width(instruction_set, place):
 def test_matmul_refuses_weights_that_do_not_fit(case, change):
     x, weights, _ = case
     with pytest.raises(ValueError, match="does not take"):
-        product(x, replace(weights, **change), 1)
+        run_matmul(x, replace(weights, **change), 1)
 
 
 def test_callers_with_different_thread_counts_share_the_pool(case):
     x, weights, _ = case
-    expected = product(x, weights, 1)
+    expected = run_matmul(x, weights, 1)
 
     def always_right(threads):
-        return all(np.array_equal(product(x, weights, threads), expected) for _ in range(100))
+        return all(np.array_equal(run_matmul(x, weights, threads), expected) for _ in range(100))
 
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(always_right, (2, 5, 16)))
@@ -102,9 +102,9 @@ def test_callers_with_different_thread_counts_share_the_pool(case):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_the_pool_works_in_a_forked_child(case):
     x, weights, _ = case
-    expected = product(x, weights, 3)
+    expected = run_matmul(x, weights, 3)
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: np.testing.assert_array_equal(product(x, weights, 3), expected), daemon=True
+        target=lambda: np.testing.assert_array_equal(run_matmul(x, weights, 3), expected), daemon=True
     )
     child.start()
     child.join(30)
@@ -122,7 +122,7 @@ def test_one_stream_is_preferred_where_linux_reports_amd():
     assert library.prefers_one_stream() == ("AuthenticAMD" in Path("/proc/cpuinfo").read_text())
 
 
-def test_the_memory_rate_is_that_of_some_real_ram():
+def test_the_memory_bandwidth_is_plausible():
     assert 1e8 < kernels.measure_memory_bandwidth(2) < 5e11
 
 

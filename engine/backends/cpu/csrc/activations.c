@@ -1,13 +1,13 @@
-// The operations that work on one token's row at a time.
+// RMSNorm, SwiGLU, bias and int8 quantization: the operations that take one token's row at a time.
 #include <math.h>
 
 #include "pool.h"
-#include "steps.h"
+#include "ops.h"
 
 void normalize(const float *x, const float *weight, size_t count, float epsilon, float *out) {
-    Reals squares = {0};
+    F32xN squares = {0};
     for (size_t i = 0; i < count; i += LANES) {
-        Reals values = load_reals(x + i, count - i);
+        F32xN values = load_f32(x + i, count - i);
         squares = multiply_add(values, values, squares);
     }
     float sum = 0;
@@ -17,40 +17,37 @@ void normalize(const float *x, const float *weight, size_t count, float epsilon,
 }
 
 static void rms_norm_token(const void *job, size_t token, size_t worker) {
-    (void)worker;
-    const RmsNorm *step = job;
-    size_t first = token * step->columns;
-    normalize(step->x + first, step->weight, step->columns, step->epsilon, step->out + first);
+    const RmsNormOp *op = job;
+    size_t first = token * op->columns;
+    normalize(op->x + first, op->weight, op->columns, op->epsilon, op->out + first);
 }
 
-EXPORT void rms_norm(const RmsNorm *step) { run_parallel(rms_norm_token, step, step->tokens, step->threads); }
+EXPORT void rms_norm(const RmsNormOp *op) { run_parallel(rms_norm_token, op, op->tokens, op->threads); }
 
 static void swiglu_token(const void *job, size_t token, size_t worker) {
-    (void)worker;
-    const Swiglu *step = job;
-    size_t columns = step->columns;
-    const float *gates = step->gate_up + 2 * token * columns, *ups = gates + columns;
-    float *out = step->out + token * columns;
+    const SwigluOp *op = job;
+    size_t columns = op->columns;
+    const float *gates = op->gate_up + 2 * token * columns, *ups = gates + columns;
+    float *out = op->out + token * columns;
     for (size_t i = 0; i < columns; i += LANES) {
-        Reals gate = load_reals(gates + i, columns - i);
-        Reals decay = exp_negative(choose(gate < 0, gate, -gate));
-        Reals sigmoid = choose(gate < 0, decay, splat(1)) / (1 + decay);
-        store_reals(out + i, gate * sigmoid * load_reals(ups + i, columns - i), columns - i);
+        F32xN gate = load_f32(gates + i, columns - i);
+        F32xN decay = exp_negative(blend(gate < 0, gate, -gate));
+        F32xN sigmoid = blend(gate < 0, decay, splat(1)) / (1 + decay);
+        store_f32(out + i, gate * sigmoid * load_f32(ups + i, columns - i), columns - i);
     }
 }
 
-EXPORT void swiglu(const Swiglu *step) { run_parallel(swiglu_token, step, step->tokens, step->threads); }
+EXPORT void swiglu(const SwigluOp *op) { run_parallel(swiglu_token, op, op->tokens, op->threads); }
 
 static void add_bias_token(const void *job, size_t token, size_t worker) {
-    (void)worker;
-    const AddBias *step = job;
-    for (size_t i = 0; i < step->columns; i++) step->x[token * step->columns + i] += step->bias[i];
+    const AddBiasOp *op = job;
+    for (size_t i = 0; i < op->columns; i++) op->x[token * op->columns + i] += op->bias[i];
 }
 
-EXPORT void add_bias(const AddBias *step) { run_parallel(add_bias_token, step, step->tokens, step->threads); }
+EXPORT void add_bias(const AddBiasOp *op) { run_parallel(add_bias_token, op, op->tokens, op->threads); }
 
 static void quantize_run(const float *x, size_t run, QuantizedStrip *out) {
-    // Magnitudes order as their bits do, and this way a NaN wins and reaches the result.
+    // Magnitudes are compared as integers, so that a NaN is the largest and reaches the result.
     int32_t largest_bits = 0;
     for (int i = 0; i < 32; i++) {
         int32_t bits;
@@ -80,13 +77,10 @@ static void quantize_run(const float *x, size_t run, QuantizedStrip *out) {
 }
 
 static void quantize_token(const void *job, size_t token, size_t worker) {
-    (void)worker;
-    const Quantize *step = job;
-    for (size_t column = 0; column < step->columns; column += 32)
-        quantize_run(step->x + token * step->columns + column, column % STRIP / 32,
-                     step->out + column / STRIP * step->tokens + token);
+    const QuantizeOp *op = job;
+    for (size_t column = 0; column < op->columns; column += 32)
+        quantize_run(op->x + token * op->columns + column, column % STRIP / 32,
+                     op->out + column / STRIP * op->tokens + token);
 }
 
-EXPORT void quantize(const Quantize *step) {
-    run_parallel(quantize_token, step, step->tokens, step->threads);
-}
+EXPORT void quantize(const QuantizeOp *op) { run_parallel(quantize_token, op, op->tokens, op->threads); }

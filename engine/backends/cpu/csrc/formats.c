@@ -1,13 +1,13 @@
-// Each format's decoder, compiled once to fill a strip and once to multiply by a lone token.
+// Each format's decoder, compiled once to fill a strip for a GEMM, and once fused into a GEMV.
 #include "blocks.h"
 
 #define DEFINE_KERNELS(name, id, block_weights, block_bytes, run, quant_bits)           \
     static void fill_##name(Panel panel, size_t columns, Strip *out) {                  \
         decode_##name(panel, columns, &(Sink){run, quant_bits, .strip = out});          \
     }                                                                                   \
-    static Reals multiply_##name(Panel panel, size_t columns, const void *x) {          \
-        Sink sink = {run, quant_bits, .multiplies = true, .x = x};                      \
-        aim_ahead(&sink, panel, columns, block_weights, block_bytes);                   \
+    static F32xN gemv_##name(Panel panel, size_t columns, const void *x) {              \
+        Sink sink = {run, quant_bits, .is_gemv = true, .x = x};                         \
+        set_prefetch(&sink, panel, columns, block_weights, block_bytes);                \
         for (size_t column = 0; column < columns; column += STRIP) {                    \
             decode_##name(panel, smaller(STRIP, columns - column), &sink);              \
             end_strip(&sink);                                                           \
@@ -18,14 +18,14 @@
 
 EACH_FORMAT(DEFINE_KERNELS)
 
-#define TABLE_ENTRY(name, id, ...) [id] = {__VA_ARGS__, fill_##name, multiply_##name},
+#define TABLE_ENTRY(name, id, ...) [id] = {__VA_ARGS__, fill_##name, gemv_##name},
 
 const Format *format_of(size_t ggml_id) {
     static const Format formats[] = {EACH_FORMAT(TABLE_ENTRY)};
     return &formats[ggml_id];
 }
 
-// Decoders read all LANES rows, and whole steps of floats, so a ragged edge is padded in a copy.
+// Decoders read all LANES rows, and FLOAT_STEP columns at a time, so a ragged edge is padded in a copy.
 static void decode_edge(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out) {
     uint8_t copy[LANES * STRIP * sizeof(float)];
     size_t stride = bytes_of(format, STRIP);
@@ -40,7 +40,7 @@ void decode(const Format *format, Panel panel, size_t rows, size_t columns, Stri
     else decode_edge(format, panel, rows, columns, out);
 }
 
-void decode_to_floats(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out) {
+void decode_to_f32(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out) {
     if (!format->run_length) {
         decode(format, panel, rows, columns, out);
         return;
@@ -50,8 +50,8 @@ void decode_to_floats(const Format *format, Panel panel, size_t rows, size_t col
     for (size_t word = 0; word < columns / 4; word++) {
         size_t run = format->run_length == 16 ? word / 4 : word / 8;
         UNROLL for (int i = 0; i < 4; i++) {
-            Reals quant = to_reals(byte_of(strip.quants[word], i));
-            out->floats[4 * word + i] = multiply_add(strip.scale[run], quant, strip.offset[run]);
+            F32xN quant = to_f32(byte_of(strip.quants[word], i));
+            out->f32[4 * word + i] = multiply_add(strip.scale[run], quant, strip.offset[run]);
         }
     }
 }
@@ -63,8 +63,8 @@ EXPORT void dequantize(const uint8_t *blocks, size_t ggml_id, size_t weights, fl
         size_t columns = smaller(STRIP, weights - done), rows = smaller(LANES, (weights - done) / columns);
         const uint8_t *at = blocks + bytes_of(format, done);
         Strip strip;
-        decode_to_floats(format, (Panel){at, bytes_of(format, STRIP)}, rows, columns, &strip);
+        decode_to_f32(format, (Panel){at, bytes_of(format, STRIP)}, rows, columns, &strip);
         for (size_t row = 0; row < rows; row++)
-            for (size_t column = 0; column < columns; column++) out[done++] = strip.floats[column][row];
+            for (size_t column = 0; column < columns; column++) out[done++] = strip.f32[column][row];
     }
 }

@@ -1,4 +1,4 @@
-// Weights and activations as the products see them. A lane is a row of the matrix, so no sum ever
+// Weights and activations as matmul reads them. A SIMD lane is a row of the matrix, so no sum ever
 // crosses lanes, and a row's result cannot depend on its neighbours.
 #pragma once
 
@@ -15,14 +15,14 @@ typedef struct {
     size_t stride;
 } Panel;
 
-// A decoded strip of a panel. Word i holds the unsigned quants of columns 4i to 4i + 3, and in each run
-// of 16 or 32 columns, weight = scale * quant + offset.
+// A decoded strip of a panel. Word i holds the unsigned quants of columns 4i to 4i + 3. In each run (a
+// sub-block of 16 or 32 columns with one scale), weight = scale * quant + offset.
 typedef union {
     struct {
-        Words quants[STRIP / 4];
-        Reals scale[STRIP / 16], offset[STRIP / 16];
+        U32xN quants[STRIP / 4];
+        F32xN scale[STRIP / 16], offset[STRIP / 16];
     };
-    Reals floats[STRIP];
+    F32xN f32[STRIP];
 } Strip;
 
 // A strip of one token's activations as signed bytes, with a scale for each 32.
@@ -37,8 +37,8 @@ typedef struct {
     size_t block_weights, block_bytes;
     int run_length, bits;  // both 0 for a float format
     void (*decode)(Panel panel, size_t columns, Strip *out);
-    // Whole rows times a lone token, whose floats or strips are `x`. FLOAT_STEP must divide `columns`.
-    Reals (*multiply_token)(Panel panel, size_t columns, const void *x);
+    // Whole rows times one token, `x`, in F32 or quantized strips. FLOAT_STEP must divide `columns`.
+    F32xN (*gemv)(Panel panel, size_t columns, const void *x);
 } Format;
 
 const Format *format_of(size_t ggml_id);
@@ -47,8 +47,8 @@ INLINE size_t bytes_of(const Format *format, size_t columns) {
     return columns / format->block_weights * format->block_bytes;
 }
 
-INLINE Ints byte_of(Words word, int index) { return (Ints)(word >> 8 * index & 255); }
+INLINE I32xN byte_of(U32xN word, int index) { return (I32xN)(word >> 8 * index & 255); }
 
 // Decode up to LANES rows and STRIP columns, and read nothing outside them.
 void decode(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out);
-void decode_to_floats(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out);
+void decode_to_f32(const Format *format, Panel panel, size_t rows, size_t columns, Strip *out);

@@ -35,21 +35,20 @@ typedef struct {
     const uint8_t *memory;
     size_t streams, stream_bytes;  // consecutive parts of the memory, which are read side by side
     size_t prefetch_bytes;         // how far ahead to ask for memory, or 0 to leave that to the CPU
-} ReadMemory;
+} ReadMemoryOp;
 
 static void read_unit(const void *job, size_t unit, size_t worker) {
-    (void)worker;
-    const ReadMemory step = *(const ReadMemory *)job;
-    size_t end = smaller((unit + 1) * UNIT_BYTES, step.stream_bytes);
+    const ReadMemoryOp op = *(const ReadMemoryOp *)job;
+    size_t end = smaller((unit + 1) * UNIT_BYTES, op.stream_bytes);
     for (size_t offset = unit * UNIT_BYTES; offset < end; offset += CACHE_LINE)
-        for (size_t stream = 0; stream < step.streams; stream++) {
-            const uint8_t *line = step.memory + stream * step.stream_bytes + offset;
-            if (step.prefetch_bytes) prefetch(line, step.prefetch_bytes, L2);
+        for (size_t stream = 0; stream < op.streams; stream++) {
+            const uint8_t *line = op.memory + stream * op.stream_bytes + offset;
+            if (op.prefetch_bytes) prefetch(line, op.prefetch_bytes, L2);
             // One byte brings in its whole cache line.
             (void)*(const volatile uint8_t *)line;
         }
 }
 
-EXPORT void read_memory(const ReadMemory *step) {
-    run_parallel(read_unit, step, parts(step->stream_bytes, UNIT_BYTES), step->threads);
+EXPORT void read_memory(const ReadMemoryOp *op) {
+    run_parallel(read_unit, op, ceil_div(op->stream_bytes, UNIT_BYTES), op->threads);
 }

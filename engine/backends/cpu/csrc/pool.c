@@ -1,5 +1,5 @@
-// Each thread has a share of a job's units. It works through its own, then takes what is left of the
-// others', so a worker that has no core at the moment delays nobody unless it is inside a unit.
+// A work-stealing thread pool. Each thread runs its own share of a job's units, then steals from the
+// others, so a descheduled worker delays the job only if it is in the middle of a unit.
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MOST_THREADS 256
+#define MAX_THREADS 256
 // Long enough to bridge the Python code between two operations; waking a sleeper takes about as long.
 #define SPIN_NS 100000
 // After this long, an idle worker offers its core to any thread that has work.
@@ -43,7 +43,7 @@ static struct {
     Signal jobs_posted, units_left;
     struct {
         APART _Atomic Share share;
-    } slots[MOST_THREADS];
+    } slots[MAX_THREADS];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static int64_t now_ns(void) {
@@ -141,7 +141,7 @@ void run_parallel(Task *task, const void *job, size_t units, size_t threads) {
         for (size_t unit = 0; unit < units; unit++) task(job, unit, 0);
         return;
     }
-    if (threads > MOST_THREADS) threads = MOST_THREADS;
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
     lock_pool();
     if (pool.workers < threads - 1) start_workers(threads - 1);
     pool.task = task;

@@ -2,10 +2,10 @@
 #include "simd.h"
 
 typedef struct {
-    void (*operation)(const void *step);
-    const void *step;
+    void (*function)(const void *op);
+    const void *op;
 } Call;
 
 EXPORT void replay(const Call *calls, size_t count) {
-    for (size_t i = 0; i < count; i++) calls[i].operation(calls[i].step);
+    for (size_t i = 0; i < count; i++) calls[i].function(calls[i].op);
 }

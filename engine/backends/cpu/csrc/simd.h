@@ -15,6 +15,8 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+// Tasks, decoders and each instruction set's operations have fixed signatures.
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 
 #if defined(KERNELS_AVX512_VNNI)
 #define LANES 16
@@ -24,14 +26,14 @@
 #define LANES 4
 #endif
 
-typedef float Reals __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef float F32xN __attribute__((vector_size(4 * LANES)));
+typedef int32_t I32xN __attribute__((vector_size(4 * LANES)));
+typedef uint32_t U32xN __attribute__((vector_size(4 * LANES)));
 
 // Each header below defines:
 //   multiply_add(a, b, c)   a * b + c. The compiler fuses nothing itself, so a sum rounds alike everywhere.
 //   load_4_words(at, stride, out), load_8_words   lane i of out[j] is word j from `at + i * stride`.
-//   from_half(words, half), load_halves(at), to_half(value)   F16, in one half of each lane or in memory.
+//   from_f16(words, half), load_f16(at), to_f16(value)   F16, in one half of each lane or in memory.
 //   look_up(table, indices)   each byte, below 16, picks a byte of the table.
 //   dot_start, dot_step, dot_finish   in each lane, the dot product of unsigned `bits`-bit weights with
 //       signed activations, four bytes a step. 8-bit weights count from 128: `bias` is -128 times the sum
@@ -52,25 +54,25 @@ enum { L2 = 2, L1 = 3 };
 
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-INLINE size_t parts(size_t total, size_t each) { return (total + each - 1) / each; }
+INLINE size_t ceil_div(size_t total, size_t each) { return (total + each - 1) / each; }
 
-INLINE Reals splat(float value) { return value - (Reals){0}; }
+INLINE F32xN splat(float value) { return value - (F32xN){0}; }
 
-INLINE Reals to_reals(Ints values) { return __builtin_convertvector(values, Reals); }
+INLINE F32xN to_f32(I32xN values) { return __builtin_convertvector(values, F32xN); }
 
-INLINE Reals choose(Ints condition, Reals yes, Reals no) {
-    return (Reals)((condition & (Ints)yes) | (~condition & (Ints)no));
+INLINE F32xN blend(I32xN condition, F32xN yes, F32xN no) {
+    return (F32xN)((condition & (I32xN)yes) | (~condition & (I32xN)no));
 }
 
-// The first `count` lanes; the others are zero.
-INLINE Reals load_reals(const float *at, size_t count) {
-    Reals values = {0};
+// Loads the first `count` lanes, and zeroes the others.
+INLINE F32xN load_f32(const float *at, size_t count) {
+    F32xN values = {0};
     if (count >= LANES) memcpy(&values, at, sizeof values);
     else memcpy(&values, at, count * sizeof *at);
     return values;
 }
 
-INLINE void store_reals(float *at, Reals values, size_t count) {
+INLINE void store_f32(float *at, F32xN values, size_t count) {
     if (count >= LANES) memcpy(at, &values, sizeof values);
     else memcpy(at, &values, count * sizeof *at);
 }
@@ -79,15 +81,15 @@ INLINE void store_reals(float *at, Reals values, size_t count) {
 #define ROUNDER 0x1.8p23f
 
 // e^x for x <= 0, to two units in the last place. Zero below -60, since denormal products are very slow.
-INLINE Reals exp_negative(Reals x) {
-    Reals rounded = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
-    Reals doublings = rounded - ROUNDER;
+INLINE F32xN exp_negative(F32xN x) {
+    F32xN rounded = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
+    F32xN doublings = rounded - ROUNDER;
     // ln 2 comes in two parts, the first of which multiplies exactly.
-    Reals rest = multiply_add(doublings, splat(-0.693359375f), x);
+    F32xN rest = multiply_add(doublings, splat(-0.693359375f), x);
     rest = multiply_add(doublings, splat(2.12194440e-4f), rest);
     const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    Reals series = splat(1.f / 5040);
+    F32xN series = splat(1.f / 5040);
     UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(taylor[i]));
-    Reals power = (Reals)(((Words)rounded + 127) << 23);
-    return choose(x < -60.f, splat(0), series * power);
+    F32xN power = (F32xN)(((U32xN)rounded + 127) << 23);
+    return blend(x < -60.f, splat(0), series * power);
 }

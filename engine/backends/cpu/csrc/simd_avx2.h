@@ -7,9 +7,9 @@
 // Partial sums have 16 bits.
 #define DOT_STEPS(bits) ((bits) == 8 ? 1 : 128 >> (bits))
 
-INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm256_fmadd_ps(a, b, c); }
 
-INLINE void load_4_words(const uint8_t *at, size_t stride, Words out[4]) {
+INLINE void load_4_words(const uint8_t *at, size_t stride, U32xN out[4]) {
     __m256i rows[4];
     UNROLL for (int i = 0; i < 4; i++) {
         const uint8_t *row = at + i * stride;
@@ -17,18 +17,18 @@ INLINE void load_4_words(const uint8_t *at, size_t stride, Words out[4]) {
     }
     __m256i low01 = _mm256_unpacklo_epi32(rows[0], rows[1]), low23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
     __m256i top01 = _mm256_unpackhi_epi32(rows[0], rows[1]), top23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
-    out[0] = (Words)_mm256_unpacklo_epi64(low01, low23);
-    out[1] = (Words)_mm256_unpackhi_epi64(low01, low23);
-    out[2] = (Words)_mm256_unpacklo_epi64(top01, top23);
-    out[3] = (Words)_mm256_unpackhi_epi64(top01, top23);
+    out[0] = (U32xN)_mm256_unpacklo_epi64(low01, low23);
+    out[1] = (U32xN)_mm256_unpackhi_epi64(low01, low23);
+    out[2] = (U32xN)_mm256_unpacklo_epi64(top01, top23);
+    out[3] = (U32xN)_mm256_unpackhi_epi64(top01, top23);
 }
 
-INLINE void load_8_words(const uint8_t *at, size_t stride, Words out[8]) {
+INLINE void load_8_words(const uint8_t *at, size_t stride, U32xN out[8]) {
     load_4_words(at, stride, out);
     load_4_words(at + 16, stride, out + 4);
 }
 
-INLINE Reals from_half(Words words, int half) {
+INLINE F32xN from_f16(U32xN words, int half) {
     // The low halves go first, then the high ones: one permutation serves a call for each.
     __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     __m256i sorted = _mm256_shuffle_epi8((__m256i)words, _mm256_broadcastsi128_si256(order));
@@ -36,21 +36,18 @@ INLINE Reals from_half(Words words, int half) {
     return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(sorted, 1) : _mm256_castsi256_si128(sorted));
 }
 
-INLINE Reals load_halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)at)); }
+INLINE F32xN load_f16(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)at)); }
 
-INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+INLINE uint16_t to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
-INLINE Words look_up(const uint8_t table[16], Words indices) {
+INLINE U32xN look_up(const uint8_t table[16], U32xN indices) {
     __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
-    return (Words)_mm256_shuffle_epi8(tables, (__m256i)indices);
+    return (U32xN)_mm256_shuffle_epi8(tables, (__m256i)indices);
 }
 
-INLINE Ints dot_start(int32_t bias, int bits) {
-    (void)bias, (void)bits;
-    return (Ints){0};
-}
+INLINE I32xN dot_start(int32_t bias, int bits) { return (I32xN){0}; }
 
-INLINE Ints dot_step(Ints partial, Words weights, int32_t activations, int bits) {
+INLINE I32xN dot_step(I32xN partial, U32xN weights, int32_t activations, int bits) {
     __m256i unsigned_bytes = (__m256i)weights, signed_bytes = _mm256_set1_epi32(activations);
     if (bits == 8) {
         // A pair of full bytes would saturate, so the weight's sign moves over to the activation.
@@ -58,9 +55,9 @@ INLINE Ints dot_step(Ints partial, Words weights, int32_t activations, int bits)
         unsigned_bytes = _mm256_abs_epi8(centred);
         signed_bytes = _mm256_sign_epi8(signed_bytes, centred);
     }
-    return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(unsigned_bytes, signed_bytes));
+    return (I32xN)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(unsigned_bytes, signed_bytes));
 }
 
-INLINE Ints dot_finish(Ints partial) {
-    return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
+INLINE I32xN dot_finish(I32xN partial) {
+    return (I32xN)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
 }

@@ -6,19 +6,19 @@
 #define REGISTERS 32
 #define DOT_STEPS(bits) 8
 
-INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm512_fmadd_ps(a, b, c); }
 
 // A 4 x 4 transposition in each 128-bit quarter.
-INLINE void transpose_quarters(const __m512i rows[4], Words out[4]) {
+INLINE void transpose_quarters(const __m512i rows[4], U32xN out[4]) {
     __m512i low01 = _mm512_unpacklo_epi32(rows[0], rows[1]), low23 = _mm512_unpacklo_epi32(rows[2], rows[3]);
     __m512i top01 = _mm512_unpackhi_epi32(rows[0], rows[1]), top23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
-    out[0] = (Words)_mm512_unpacklo_epi64(low01, low23);
-    out[1] = (Words)_mm512_unpackhi_epi64(low01, low23);
-    out[2] = (Words)_mm512_unpacklo_epi64(top01, top23);
-    out[3] = (Words)_mm512_unpackhi_epi64(top01, top23);
+    out[0] = (U32xN)_mm512_unpacklo_epi64(low01, low23);
+    out[1] = (U32xN)_mm512_unpackhi_epi64(low01, low23);
+    out[2] = (U32xN)_mm512_unpacklo_epi64(top01, top23);
+    out[3] = (U32xN)_mm512_unpackhi_epi64(top01, top23);
 }
 
-INLINE void load_4_words(const uint8_t *at, size_t stride, Words out[4]) {
+INLINE void load_4_words(const uint8_t *at, size_t stride, U32xN out[4]) {
     __m512i rows[4];
     UNROLL for (int i = 0; i < 4; i++) {
         const uint8_t *row = at + i * stride;
@@ -31,24 +31,24 @@ INLINE void load_4_words(const uint8_t *at, size_t stride, Words out[4]) {
 }
 
 // Fewer instructions than two calls of load_4_words.
-INLINE void load_8_words(const uint8_t *at, size_t stride, Words out[8]) {
+INLINE void load_8_words(const uint8_t *at, size_t stride, U32xN out[8]) {
     __m512i rows[8];
     UNROLL for (int i = 0; i < 8; i++) {
         const uint8_t *row = at + (i % 4 + i / 4 * 8) * stride;
         __m512i first = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)row));
         rows[i] = _mm512_inserti64x4(first, _mm256_loadu_si256((const void *)(row + 4 * stride)), 1);
     }
-    Words upper[4], lower[4];
+    U32xN upper[4], lower[4];
     transpose_quarters(rows, upper);
     transpose_quarters(rows + 4, lower);
     UNROLL for (int i = 0; i < 4; i++) {
         __m512i a = (__m512i)upper[i], b = (__m512i)lower[i];
-        out[i] = (Words)_mm512_shuffle_i32x4(a, b, _MM_SHUFFLE(2, 0, 2, 0));
-        out[i + 4] = (Words)_mm512_shuffle_i32x4(a, b, _MM_SHUFFLE(3, 1, 3, 1));
+        out[i] = (U32xN)_mm512_shuffle_i32x4(a, b, _MM_SHUFFLE(2, 0, 2, 0));
+        out[i + 4] = (U32xN)_mm512_shuffle_i32x4(a, b, _MM_SHUFFLE(3, 1, 3, 1));
     }
 }
 
-INLINE Reals from_half(Words words, int half) {
+INLINE F32xN from_f16(U32xN words, int half) {
     // The low halves go first, then the high ones: one permutation serves a call for each.
     static const uint16_t order[32] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                        1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
@@ -56,22 +56,21 @@ INLINE Reals from_half(Words words, int half) {
     return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(sorted, 1) : _mm512_castsi512_si256(sorted));
 }
 
-INLINE Reals load_halves(const uint16_t *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)at)); }
+INLINE F32xN load_f16(const uint16_t *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)at)); }
 
-INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+INLINE uint16_t to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
-INLINE Words look_up(const uint8_t table[16], Words indices) {
+INLINE U32xN look_up(const uint8_t table[16], U32xN indices) {
     __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
-    return (Words)_mm512_shuffle_epi8(tables, (__m512i)indices);
+    return (U32xN)_mm512_shuffle_epi8(tables, (__m512i)indices);
 }
 
-INLINE Ints dot_start(int32_t bias, int bits) { return (Ints){0} + (bits == 8 ? bias : 0); }
+INLINE I32xN dot_start(int32_t bias, int bits) { return (I32xN){0} + (bits == 8 ? bias : 0); }
 
-INLINE Ints dot_step(Ints partial, Words weights, int32_t activations, int bits) {
-    (void)bits;
+INLINE I32xN dot_step(I32xN partial, U32xN weights, int32_t activations, int bits) {
     // Around the intrinsic, GCC copies the accumulator at every step.
     __asm__("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(weights), "v"(_mm512_set1_epi32(activations)));
     return partial;
 }
 
-INLINE Ints dot_finish(Ints partial) { return partial; }
+INLINE I32xN dot_finish(I32xN partial) { return partial; }

@@ -9,31 +9,31 @@ typedef int16_t Shorts __attribute__((vector_size(16)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 typedef uint8_t Bytes __attribute__((vector_size(16)));
 
-INLINE Reals multiply_add(Reals a, Reals b, Reals c) { return a * b + c; }
+INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return a * b + c; }
 
-INLINE void load_4_words(const uint8_t *at, size_t stride, Words out[4]) {
-    Words rows[4];
+INLINE void load_4_words(const uint8_t *at, size_t stride, U32xN out[4]) {
+    U32xN rows[4];
     UNROLL for (int i = 0; i < 4; i++) memcpy(&rows[i], at + i * stride, sizeof rows[i]);
-    UNROLL for (int j = 0; j < 4; j++) out[j] = (Words){rows[0][j], rows[1][j], rows[2][j], rows[3][j]};
+    UNROLL for (int j = 0; j < 4; j++) out[j] = (U32xN){rows[0][j], rows[1][j], rows[2][j], rows[3][j]};
 }
 
-INLINE void load_8_words(const uint8_t *at, size_t stride, Words out[8]) {
+INLINE void load_8_words(const uint8_t *at, size_t stride, U32xN out[8]) {
     load_4_words(at, stride, out);
     load_4_words(at + 16, stride, out + 4);
 }
 
-INLINE Reals from_half(Words words, int half) {
+INLINE F32xN from_f16(U32xN words, int half) {
     words >>= 16 * half;
-    Words exponent = words & 0x7c00, magnitude = words & 0x7fff;
-    Words normal = ((magnitude << 13) + ((127 - 15) << 23)) | ((Words)(exponent == 0x7c00) & 0x7f800000);
-    Words denormal = (Words)(__builtin_convertvector((Ints)magnitude, Reals) * 0x1p-24f);
-    Words is_denormal = (Words)(exponent == 0);
-    return (Reals)((is_denormal & denormal) | (~is_denormal & normal) | (words & 0x8000) << 16);
+    U32xN exponent = words & 0x7c00, magnitude = words & 0x7fff;
+    U32xN normal = ((magnitude << 13) + ((127 - 15) << 23)) | ((U32xN)(exponent == 0x7c00) & 0x7f800000);
+    U32xN denormal = (U32xN)(__builtin_convertvector((I32xN)magnitude, F32xN) * 0x1p-24f);
+    U32xN is_denormal = (U32xN)(exponent == 0);
+    return (F32xN)((is_denormal & denormal) | (~is_denormal & normal) | (words & 0x8000) << 16);
 }
 
-INLINE Reals load_halves(const uint16_t *at) { return from_half((Words){at[0], at[1], at[2], at[3]}, 0); }
+INLINE F32xN load_f16(const uint16_t *at) { return from_f16((U32xN){at[0], at[1], at[2], at[3]}, 0); }
 
-INLINE uint16_t to_half(float value) {
+INLINE uint16_t to_f16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     uint32_t sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
@@ -44,23 +44,20 @@ INLINE uint16_t to_half(float value) {
     return sign | (magnitude - ((127 - 15) << 23) + to_nearest_even) >> 13;
 }
 
-INLINE Words look_up(const uint8_t table[16], Words indices) {
+INLINE U32xN look_up(const uint8_t table[16], U32xN indices) {
     Bytes bytes = (Bytes)indices;
     UNROLL for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
-    return (Words)bytes;
+    return (U32xN)bytes;
 }
 
-INLINE Ints dot_start(int32_t bias, int bits) {
-    (void)bias, (void)bits;
-    return (Ints){0};
-}
+INLINE I32xN dot_start(int32_t bias, int bits) { return (I32xN){0}; }
 
-INLINE Ints dot_step(Ints partial, Words weights, int32_t activations, int bits) {
+INLINE I32xN dot_step(I32xN partial, U32xN weights, int32_t activations, int bits) {
     int16_t zero = bits == 8 ? 128 : 0;
-    UnsignedShorts w = (UnsignedShorts)weights, x = (UnsignedShorts)((Ints){0} + activations);
+    UnsignedShorts w = (UnsignedShorts)weights, x = (UnsignedShorts)((I32xN){0} + activations);
     Shorts even = ((Shorts)(w & 255) - zero) * ((Shorts)(x << 8) >> 8);
     Shorts odd = ((Shorts)(w >> 8) - zero) * ((Shorts)x >> 8);
-    return (Ints)((Shorts)partial + even + odd);
+    return (I32xN)((Shorts)partial + even + odd);
 }
 
-INLINE Ints dot_finish(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
+INLINE I32xN dot_finish(I32xN partial) { return ((I32xN)((U32xN)partial << 16) >> 16) + (partial >> 16); }

@@ -1,4 +1,4 @@
-// Where decoded weights go: into a strip, to meet many tokens, or straight into one token's product.
+// Where decoded weights go: into a strip, which a GEMM reuses for many tokens, or straight into a GEMV.
 // Which of the two is known when a decoder is inlined, so the choice costs nothing.
 #pragma once
 
@@ -6,23 +6,23 @@
 
 typedef struct {
     int run_length, bits;
-    bool multiplies;
+    bool is_gemv;
     Strip *strip;
-    const void *x;  // the token's strip: floats or a QuantizedStrip, as the format needs
-    Reals total, even, odd;  // floats are summed as in float_tile
+    const void *x;  // the token's strip: F32 values or a QuantizedStrip, as the format needs
+    F32xN total, even, odd;  // float formats are summed as in f32_tile
     const uint8_t *ahead;    // what to fetch next, or NULL to leave that to the CPU
     size_t ahead_bytes;      // how much of it with each run
 } Sink;
 
-// Adjacent rows that are read across defeat the CPU's prefetcher, so they fetch the panel after them.
-INLINE void aim_ahead(Sink *sink, Panel panel, size_t columns, size_t block_weights, size_t block_bytes) {
+// Reading adjacent rows side by side defeats the hardware prefetcher, so the next panel is prefetched.
+INLINE void set_prefetch(Sink *sink, Panel panel, size_t columns, size_t block_weights, size_t block_bytes) {
     size_t row_bytes = columns / block_weights * block_bytes;
     sink->ahead = panel.stride == row_bytes ? panel.at + LANES * row_bytes : NULL;
     sink->ahead_bytes = LANES * block_bytes * sink->run_length / block_weights;
 }
 
 // A little with each run: a burst would fill the core's queue of misses and stall the arithmetic.
-INLINE void fetch_ahead(Sink *sink) {
+INLINE void prefetch_next(Sink *sink) {
     if (!sink->ahead) return;
     UNROLL for (size_t line = 0; line < sink->ahead_bytes; line += CACHE_LINE)
         prefetch(sink->ahead, line, L1);
@@ -30,20 +30,20 @@ INLINE void fetch_ahead(Sink *sink) {
 }
 
 // The weight in column `first + i`, where `first` is even.
-INLINE void emit_float(Sink *sink, size_t first, int i, Reals weight) {
-    if (!sink->multiplies) {
-        sink->strip->floats[first + i] = weight;
+INLINE void emit_f32(Sink *sink, size_t first, int i, F32xN weight) {
+    if (!sink->is_gemv) {
+        sink->strip->f32[first + i] = weight;
         return;
     }
-    Reals *sum = i % 2 ? &sink->odd : &sink->even;
+    F32xN *sum = i % 2 ? &sink->odd : &sink->even;
     *sum = multiply_add(weight, splat(((const float *)sink->x)[first + i]), *sum);
 }
 
 // weight = scale * quant + offset.
-INLINE void emit_run(Sink *sink, size_t run, const Words *quants, Reals scale, Reals offset) {
+INLINE void emit_run(Sink *sink, size_t run, const U32xN *quants, F32xN scale, F32xN offset) {
     const int words = sink->run_length / 4;
-    if (sink->multiplies) {
-        fetch_ahead(sink);
+    if (sink->is_gemv) {
+        prefetch_next(sink);
         Run decoded = {quants, scale, offset};
         add_runs(&decoded, sink->x, run, &sink->total, 1, 1, sink->run_length, sink->bits);
         return;

@@ -23,18 +23,18 @@ __device__ inline uint2 first_half(uint4 vector) { return make_uint2(vector.x, v
 __device__ inline uint2 second_half(uint4 vector) { return make_uint2(vector.z, vector.w); }
 
 // Keeps a value finite in F16.
-__device__ inline float clamp_to_half(float value) { return fminf(fmaxf(value, -65504.0f), 65504.0f); }
+__device__ inline float clamp_to_f16(float value) { return fminf(fmaxf(value, -65504.0f), 65504.0f); }
 
-// Over each group of LANES neighbouring lanes. Every lane gets the result.
+// Reductions over each group of LANES neighbouring lanes. Every lane gets the result.
 template <int LANES = WARP, class T>
-__device__ inline T lane_sum(T value) {
+__device__ inline T warp_sum(T value) {
     UNROLL for (int distance = LANES / 2; distance; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
 template <int LANES = WARP>
-__device__ inline float lane_max(float value) {
+__device__ inline float warp_max(float value) {
     UNROLL for (int distance = LANES / 2; distance; distance /= 2)
         value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;

@@ -4,9 +4,9 @@
 
 constexpr int UNIT = 32;
 
-// 32 consecutive quantized weights. Weight i is scale[i / 16] * (level i - Format::ZERO) + bias[i / 16].
+// 32 consecutive quantized weights. Weight i is scale[i / 16] * (quant i - Format::ZERO) + bias[i / 16].
 struct Unit {
-    u32 levels[8];  // a signed byte each
+    u32 quants[8];  // a signed byte each
     float scale[2];
     float bias[2];
 
@@ -31,11 +31,11 @@ struct Index {
     }
 };
 
-template <int WEIGHTS, int BYTES, int ZERO_LEVEL = 0>
+template <int WEIGHTS, int BYTES, int ZERO_POINT = 0>
 struct Quantized {
-    static constexpr int BLOCK_WEIGHTS = WEIGHTS, BLOCK_BYTES = BYTES, ZERO = ZERO_LEVEL;
+    static constexpr int BLOCK_WEIGHTS = WEIGHTS, BLOCK_BYTES = BYTES, ZERO = ZERO_POINT;
     static constexpr bool QUANTIZED = true;
-    static constexpr bool NEGATIVE_LEVELS = false;
+    static constexpr bool SIGNED_QUANTS = false;
     static constexpr bool BIASED = false;
     static constexpr bool TWO_SCALES = false;  // whether a unit's halves differ in scale or bias
 
@@ -63,20 +63,20 @@ struct Quantized {
         read(from, words);
         Unit unit;
         UNROLL for (int i = 0; i < 4; i++) {
-            unit.levels[i] = words[i] & 0x0f0f0f0f;
-            unit.levels[i + 4] = words[i] >> 4 & 0x0f0f0f0f;
+            unit.quants[i] = words[i] & 0x0f0f0f0f;
+            unit.quants[i + 4] = words[i] >> 4 & 0x0f0f0f0f;
         }
         return unit;
     }
 
-    // 32 bytes, one for each weight: its field number `field`, of WIDTH bits, goes to bit AT of the level.
+    // 32 bytes, one for each weight: its field number `field`, of WIDTH bits, goes to bit AT of the quant.
     template <int WIDTH, int AT>
     __device__ static void add_fields(const u8* from, int field, Unit& unit) {
         u32 words[8];
         read(from, words);
         constexpr u32 MASK = ((1 << WIDTH) - 1) * 0x01010101u << AT;
         UNROLL for (int i = 0; i < 8; i++)
-            unit.levels[i] |= __funnelshift_r(words[i], words[i], WIDTH * field - AT) & MASK;
+            unit.quants[i] |= __funnelshift_r(words[i], words[i], WIDTH * field - AT) & MASK;
     }
 
     // One word: bit i is bit 4 of weight i.
@@ -84,17 +84,17 @@ struct Quantized {
         u32 bits[1];
         read(from, bits);
         UNROLL for (int i = 0; i < 8; i++)
-            unit.levels[i] |= (bits[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
+            unit.quants[i] |= (bits[0] >> 4 * i & 15) * 0x02040810 & 0x10101010;
     }
 };
 
-__device__ inline float read_half(const u8* from) { return half_to_float(load<u16>(from)); }
+__device__ inline float read_f16(const u8* from) { return f16_to_f32(load<u16>(from)); }
 
 // f16 d | 16 bytes of nibbles.  d * (q - 8)
 struct Q4_0 : Quantized<32, 18, 8> {
     __device__ static Unit decode(const u8* block, Index) {
         Unit unit = read_nibbles(block + 2);
-        unit.set_all(read_half(block));
+        unit.set_all(read_f16(block));
         return unit;
     }
 };
@@ -105,7 +105,7 @@ struct Q4_1 : Quantized<32, 20> {
 
     __device__ static Unit decode(const u8* block, Index) {
         Unit unit = read_nibbles(block + 4);
-        unit.set_all(read_half(block), read_half(block + 2));
+        unit.set_all(read_f16(block), read_f16(block + 2));
         return unit;
     }
 };
@@ -115,7 +115,7 @@ struct Q5_0 : Quantized<32, 22, 16> {
     __device__ static Unit decode(const u8* block, Index) {
         Unit unit = read_nibbles(block + 6);
         add_fifth_bits(block + 2, unit);
-        unit.set_all(read_half(block));
+        unit.set_all(read_f16(block));
         return unit;
     }
 };
@@ -127,19 +127,19 @@ struct Q5_1 : Quantized<32, 24> {
     __device__ static Unit decode(const u8* block, Index) {
         Unit unit = read_nibbles(block + 8);
         add_fifth_bits(block + 4, unit);
-        unit.set_all(read_half(block), read_half(block + 2));
+        unit.set_all(read_f16(block), read_f16(block + 2));
         return unit;
     }
 };
 
 // f16 d | 32 signed bytes.  d * q
 struct Q8_0 : Quantized<32, 34> {
-    static constexpr bool NEGATIVE_LEVELS = true;
+    static constexpr bool SIGNED_QUANTS = true;
 
     __device__ static Unit decode(const u8* block, Index) {
         Unit unit;
-        read(block + 2, unit.levels);
-        unit.set_all(read_half(block));
+        read(block + 2, unit.quants);
+        unit.set_all(read_f16(block));
         return unit;
     }
 };
@@ -154,8 +154,8 @@ struct Q2_K : Quantized<256, 84> {
         add_fields<2, 0>(block + 16 + index / 4 * 32, index % 4, unit);
         UNROLL for (int half = 0; half < 2; half++) {
             int packed = block[2 * index + half];
-            unit.scale[half] = read_half(block + 80) * (packed & 15);
-            unit.bias[half] = -read_half(block + 82) * (packed >> 4);
+            unit.scale[half] = read_f16(block + 80) * (packed & 15);
+            unit.bias[half] = -read_f16(block + 82) * (packed >> 4);
         }
         return unit;
     }
@@ -174,7 +174,7 @@ struct Q3_K : Quantized<256, 110, 4> {
         u32 tops = load<u16>(block + 104 + index % 2 * 2) >> index / 2 * 2;
         UNROLL for (int half = 0; half < 2; half++) {
             int scale = (lows >> 8 * half & 15) | (tops >> 8 * half & 3) << 4;
-            unit.scale[half] = read_half(block + 108) * (scale - 32);
+            unit.scale[half] = read_f16(block + 108) * (scale - 32);
         }
         return unit;
     }
@@ -188,8 +188,8 @@ __device__ inline void read_scale_and_minimum(const u8* block, Index index, Unit
     u32 scales = index < 4 ? header.y : (header.w & 0x0f0f0f0f) | (header.y >> 2 & 0x30303030);
     u32 minimums = index < 4 ? header.z : (header.w >> 4 & 0x0f0f0f0f) | (header.z >> 2 & 0x30303030);
     int shift = index % 4 * 8;
-    unit.set_all(half_to_float(header.x) * int(scales >> shift & 63),
-                 -half_to_float(header.x >> 16) * int(minimums >> shift & 63));
+    unit.set_all(f16_to_f32(header.x) * int(scales >> shift & 63),
+                 -f16_to_f32(header.x >> 16) * int(minimums >> shift & 63));
 }
 
 // The header above | 4 x 32 bytes of 4-bit fields.  d * s * q - dmin * m
@@ -227,18 +227,18 @@ struct Q6_K : Quantized<256, 210, 32> {
         add_fields<4, 0>(block + index / 4 * 64 + index % 2 * 32, index / 2 % 2, unit);
         add_fields<2, 4>(block + 128 + index / 4 * 32, index % 4, unit);
         int scales = load<short>(block + 192 + 2 * index);
-        unit.scale[0] = read_half(block + 208) * static_cast<signed char>(scales);
-        unit.scale[1] = read_half(block + 208) * (scales >> 8);
+        unit.scale[0] = read_f16(block + 208) * static_cast<signed char>(scales);
+        unit.scale[1] = read_f16(block + 208) * (scales >> 8);
         return unit;
     }
 };
 
-// The IQ4 formats' nibbles choose among -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
+// The IQ4 formats' nibbles index the table -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
 template <int WEIGHTS, int BYTES>
 struct NonLinear : Quantized<WEIGHTS, BYTES> {
-    static constexpr bool NEGATIVE_LEVELS = true;
+    static constexpr bool SIGNED_QUANTS = true;
 
-    // The levels of the four lowest nibbles. A byte permutation is a table of eight entries.
+    // The values of the four lowest nibbles. A byte permutation is a table of eight entries.
     __device__ static u32 look_up(u32 nibbles) {
         u32 negative = __byte_perm(0xbfad9881, 0xf6eaddcf, nibbles & 0x7777);
         u32 positive = __byte_perm(0x26190d01, 0x71594535, nibbles & 0x7777);
@@ -246,36 +246,36 @@ struct NonLinear : Quantized<WEIGHTS, BYTES> {
     }
 
     // 16 bytes, in the order of `read_nibbles`.
-    __device__ static Unit read_levels(const u8* from) {
+    __device__ static Unit read_quants(const u8* from) {
         u32 words[4];
         NonLinear::read(from, words);
         Unit unit;
         UNROLL for (int i = 0; i < 4; i++) {
             u32 first = look_up(words[i]), second = look_up(words[i] >> 16);
-            unit.levels[i] = __byte_perm(first, second, 0x6420);
-            unit.levels[i + 4] = __byte_perm(first, second, 0x7531);
+            unit.quants[i] = __byte_perm(first, second, 0x6420);
+            unit.quants[i + 4] = __byte_perm(first, second, 0x7531);
         }
         return unit;
     }
 };
 
-// f16 d | 16 bytes of nibbles.  d * level
+// f16 d | 16 bytes of nibbles.  d * table[q]
 struct IQ4_NL : NonLinear<32, 18> {
     __device__ static Unit decode(const u8* block, Index) {
-        Unit unit = read_levels(block + 2);
-        unit.set_all(read_half(block));
+        Unit unit = read_quants(block + 2);
+        unit.set_all(read_f16(block));
         return unit;
     }
 };
 
 // f16 d | a 6-bit scale s for each unit: 8 top 2-bit fields, 8 low nibbles | 8 x 16 bytes of nibbles.
-// d * (s - 32) * level
+// d * (s - 32) * table[q]
 struct IQ4_XS : NonLinear<256, 136> {
     __device__ static Unit decode(const u8* block, Index index) {
-        Unit unit = read_levels(block + 8 + 16 * index);
+        Unit unit = read_quants(block + 8 + 16 * index);
         uint2 header = load<uint2>(block);
         int scale = (header.y >> 4 * index & 15) | (header.x >> (16 + 2 * index) & 3) << 4;
-        unit.set_all(half_to_float(header.x) * (scale - 32));
+        unit.set_all(f16_to_f32(header.x) * (scale - 32));
         return unit;
     }
 };
@@ -287,7 +287,7 @@ __device__ inline Unit decode_unit(const u8* blocks, Index index) {
     return Format::decode(blocks + index / UNITS * Format::BLOCK_BYTES, index % UNITS);
 }
 
-// Formats that store each weight by itself.
+// Formats that store each weight unquantized.
 template <class Stored>
 struct Dense {
     using Bits = Stored;
@@ -296,18 +296,18 @@ struct Dense {
 };
 
 struct F32 : Dense<float> {
-    __device__ static float to_float(float weight) { return weight; }
+    __device__ static float to_f32(float weight) { return weight; }
 };
 
 struct F16 : Dense<u16> {
-    __device__ static float to_float(u16 bits) { return half_to_float(bits); }
-    __device__ static HalfPair to_halves(u32 pair) { return pair; }
+    __device__ static float to_f32(u16 bits) { return f16_to_f32(bits); }
+    __device__ static F16x2 to_f16x2(u32 pair) { return pair; }
 };
 
 // The upper 16 bits of a float32.
 struct BF16 : Dense<u16> {
-    __device__ static float to_float(u16 bits) { return __uint_as_float(u32(bits) << 16); }
-    __device__ static HalfPair to_halves(u32 pair) { return half_pair(to_float(pair), to_float(pair >> 16)); }
+    __device__ static float to_f32(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+    __device__ static F16x2 to_f16x2(u32 pair) { return pack_f16(to_f32(pair), to_f32(pair >> 16)); }
 };
 
 // The bytes of `weights` consecutive weights, which are whole blocks.

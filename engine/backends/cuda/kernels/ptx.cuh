@@ -5,43 +5,43 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
-using HalfPair = u32;
+using F16x2 = u32;
 
 __device__ inline u8* dynamic_shared() {
     extern __shared__ uint4 shared_vectors[];
     return reinterpret_cast<u8*>(shared_vectors);
 }
 
-__device__ inline float half_to_float(u16 bits) {
+__device__ inline float f16_to_f32(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
 
-__device__ inline u16 float_to_half(float value) {
+__device__ inline u16 f32_to_f16(float value) {
     u16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
 
-__device__ inline HalfPair half_pair(float low, float high) {
+__device__ inline F16x2 pack_f16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
-    HalfPair pair;
+    F16x2 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 #else
-    return float_to_half(low) | u32(float_to_half(high)) << 16;
+    return f32_to_f16(low) | u32(f32_to_f16(high)) << 16;
 #endif
 }
 
-__device__ inline HalfPair subtract_halves(HalfPair a, HalfPair b) {
-    HalfPair result;
+__device__ inline F16x2 sub_f16x2(F16x2 a, F16x2 b) {
+    F16x2 result;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
     return result;
 }
 
-__device__ inline HalfPair fma_halves(HalfPair a, HalfPair b, HalfPair c) {
-    HalfPair result;
+__device__ inline F16x2 fma_f16x2(F16x2 a, F16x2 b, F16x2 c) {
+    F16x2 result;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
     return result;
 }
@@ -66,7 +66,7 @@ __device__ inline void mma(float (&sums)[4], uint2 upper, uint2 lower, uint2 b) 
 }
 
 // Starts a copy of 16 aligned bytes from global to shared memory.
-__device__ inline void start_copy(u8* to, const u8* from) {
+__device__ inline void cp_async(u8* to, const u8* from) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))),
                  "l"(from)
@@ -76,15 +76,15 @@ __device__ inline void start_copy(u8* to, const u8* from) {
 #endif
 }
 
-__device__ inline void end_copy_group() {
+__device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for this thread's copies, apart from its newest groups.
+// Waits for this thread's copies, apart from its NEWEST groups.
 template <int NEWEST>
-__device__ inline void await_copies() {
+__device__ inline void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
 #endif
@@ -94,15 +94,15 @@ __device__ inline void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// From sm_90 on, a kernel in a graph may start while the one before it still runs, and fetch its weights.
-// Every kernel of a pass calls both, and touches no other kernel's data before the second.
-__device__ inline void let_next_kernel_start() {
+// Programmatic dependent launch (PDL), from sm_90 on: a kernel in a graph may fetch its weights while the
+// one before it runs. Every kernel of a pass calls both, and touches no other's data before pdl_wait.
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ inline void await_earlier_kernels() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

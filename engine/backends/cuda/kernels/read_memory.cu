@@ -1,4 +1,4 @@
-// Reads memory as fast as the card can: the ceiling for decoding.
+// Measures the VRAM's read bandwidth, which is the roofline for decoding.
 #include "common.cuh"
 
 constexpr int THREADS = 256, VECTORS = 8;  // a block reads 32 KiB

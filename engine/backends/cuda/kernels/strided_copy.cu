@@ -1,5 +1,5 @@
-// Copies rows of words, or adds them as floats. Either side may be pinned host memory: on a copy engine,
-// a small transfer would queue behind the streamed weights.
+// A strided copy of 32-bit words, or an F32 add. Either side may be pinned host memory. It is a kernel
+// because a small cudaMemcpy would queue behind the streamed weights.
 #include "common.cuh"
 
 struct Arguments {
@@ -12,9 +12,9 @@ struct Arguments {
     int add;
 };
 
-extern "C" __global__ void place(Arguments arguments) {
-    let_next_kernel_start();
-    await_earlier_kernels();
+extern "C" __global__ void strided_copy(Arguments arguments) {
+    pdl_launch_dependents();
+    pdl_wait();
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= arguments.count) return;
     const u64 row = index / arguments.columns, column = index % arguments.columns;

@@ -1,19 +1,19 @@
-// Attention on the tensor cores, with a running softmax. HEAD_SIZE is a multiple of 8.
+// Flash attention in F16 on the tensor cores. HEAD_SIZE is a multiple of 8.
 //
 // The queries that share a KV head, of all tokens, are cut into tiles of 16. A warp takes one tile and
-// 16 cache rows at a time, straight from global memory. Where tiles are few, the context is split:
-// among a block's warps, and among gridDim.z blocks.
-#include "heads.cuh"
+// 16 cache rows at a time, straight from global memory. With few tiles, the KV cache is split among
+// a block's warps and among gridDim.z blocks, as in flash decoding.
+#include "attention.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int TILE = 16;
-constexpr int KEY_PARTS = divide_up(HEAD_SIZE, 32);    // four lanes read 8 halves each of a key
+constexpr int KEY_PARTS = divide_up(HEAD_SIZE, 32);    // four lanes read 8 elements each of a key
 constexpr int VALUE_PARTS = divide_up(HEAD_SIZE, 64);  // and eight lanes of a value
 constexpr int UNSPLIT_ROWS = 256;                      // up to here, merging blocks costs more than it saves
 constexpr float LOWEST = -1e30f;
 
 struct Arguments {
-    Attention attention;
+    AttentionParams attention;
     float* out;
     struct Partial* partials;
     u32* arrivals;
@@ -24,7 +24,7 @@ struct Arguments {
 struct alignas(16) Partial {
     float sums[HEAD_SIZE];
     float peak;   // the highest score
-    float total;  // of the weights, which are relative to the peak
+    float total;  // the softmax's denominator, relative to the peak
 };
 
 // Four elements of a merged Partial.
@@ -32,17 +32,17 @@ struct Merged {
     float4 sums = {};
     float peak = LOWEST, total = 0;
 
-    // Over `count` partials that lie a tile apart.
+    // Merges `count` partials that lie a tile apart.
     __device__ Merged(const Partial* partials, int count, int element) {
 #pragma unroll 8
         for (int i = 0; i < count; i++) {
             const Partial& part = partials[i * TILE];
             const float4 more = load<float4>(part.sums + element);
-            const float new_peak = fmaxf(peak, part.peak), fade = exp2f(peak - new_peak),
+            const float new_peak = fmaxf(peak, part.peak), rescale = exp2f(peak - new_peak),
                         weight = exp2f(part.peak - new_peak);
-            sums = make_float4(sums.x * fade + more.x * weight, sums.y * fade + more.y * weight,
-                               sums.z * fade + more.z * weight, sums.w * fade + more.w * weight);
-            peak = new_peak, total = total * fade + part.total * weight;
+            sums = make_float4(sums.x * rescale + more.x * weight, sums.y * rescale + more.y * weight,
+                               sums.z * rescale + more.z * weight, sums.w * rescale + more.w * weight);
+            peak = new_peak, total = total * rescale + part.total * weight;
         }
     }
 
@@ -59,7 +59,7 @@ __device__ inline u64 query_offset(int query) {
 __device__ inline uint4 read_query_octet(const float* query, int element) {
     if (element >= HEAD_SIZE) return {};
     const float4 low = load<float4>(query + element), high = load<float4>(query + element + 4);
-    auto pair = [](float a, float b) { return half_pair(clamp_to_half(a), clamp_to_half(b)); };
+    auto pair = [](float a, float b) { return pack_f16(clamp_to_f16(a), clamp_to_f16(b)); };
     return make_uint4(pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w));
 }
 
@@ -71,21 +71,21 @@ __device__ inline uint4 read_cached_octet(const u16* rows, int row, int element)
     return element < HEAD_SIZE ? load<uint4>(cached_head(rows, row) + element) : uint4{};
 }
 
-// Half number `index` of each of two octets.
-__device__ inline HalfPair pair_up(uint4 low, uint4 high, int index) {
+// Element `index` of each of two octets (vectors of eight F16 values).
+__device__ inline F16x2 pair_up(uint4 low, uint4 high, int index) {
     const u32 lows[] = {low.x, low.y, low.z, low.w}, highs[] = {high.x, high.y, high.z, high.w};
     return __byte_perm(lows[index / 2], highs[index / 2], index % 2 ? 0x7632 : 0x5410);
 }
 
 // Attends to the cache rows from `first_row` on, 16 in every `stride`, and leaves a tile of partials.
 // Lane 4g + t works on the tile's queries g and g + 8, which are its two "sides".
-__device__ inline void attend_tile(const Attention& attention, int first_query, int first_row, int stride,
-                                   Partial* partials) {
+__device__ inline void attend_tile(const AttentionParams& attention, int first_query, int first_row,
+                                   int stride, Partial* partials) {
     const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4, last_query = attention.tokens * GROUP - 1;
     auto view_of = [&](int query) {
-        return View(attention.placing, attention.tokens, min(first_query + query, last_query) / GROUP);
+        return KvView(attention.batch, attention.tokens, min(first_query + query, last_query) / GROUP);
     };
-    const View views[2] = {view_of(g), view_of(g + 8)};
+    const KvView views[2] = {view_of(g), view_of(g + 8)};
     const int end = view_of(TILE - 1).end;
 
     uint4 queries[2][KEY_PARTS];
@@ -96,9 +96,8 @@ __device__ inline void attend_tile(const Attention& attention, int first_query, 
 
     float sums[VALUE_PARTS][8][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
     for (int row = first_row; row < end; row += stride) {
-        auto own_row = [&](int i) {
-            return row + i / 2 * 8 + 2 * t + i % 2;
-        };  // those whose scores this lane gets
+        // The cache rows whose scores this lane gets.
+        auto own_row = [&](int i) { return row + i / 2 * 8 + 2 * t + i % 2; };
         uint4 keys[2][KEY_PARTS], values[4][VALUE_PARTS];
         UNROLL for (int i = 0; i < 2; i++)
             UNROLL for (int p = 0; p < KEY_PARTS; p++)
@@ -119,7 +118,7 @@ __device__ inline void attend_tile(const Attention& attention, int first_query, 
         }
 
         uint2 weights[2];
-        float fades[2];
+        float rescales[2];
         UNROLL for (int side = 0; side < 2; side++) {
             float own[4], peak = peaks[side];
             UNROLL for (int i = 0; i < 4; i++) own[i] = scores[i / 2][2 * side + i % 2];
@@ -128,16 +127,16 @@ __device__ inline void attend_tile(const Attention& attention, int first_query, 
                     own[i] = views[side].sees(own_row(i)) ? own[i] : 2 * LOWEST;
             }
             UNROLL for (int i = 0; i < 4; i++) peak = fmaxf(peak, own[i]);
-            peak = lane_max<4>(peak);
+            peak = warp_max<4>(peak);
             UNROLL for (int i = 0; i < 4; i++) own[i] = exp2f(own[i] - peak);
-            fades[side] = exp2f(peaks[side] - peak);
+            rescales[side] = exp2f(peaks[side] - peak);
             peaks[side] = peak,
-            totals[side] = totals[side] * fades[side] + (own[0] + own[1]) + (own[2] + own[3]);
-            weights[side] = make_uint2(half_pair(own[0], own[1]), half_pair(own[2], own[3]));
+            totals[side] = totals[side] * rescales[side] + (own[0] + own[1]) + (own[2] + own[3]);
+            weights[side] = make_uint2(pack_f16(own[0], own[1]), pack_f16(own[2], own[3]));
         }
         UNROLL for (int p = 0; p < VALUE_PARTS; p++) {
             UNROLL for (int e = 0; e < 8; e++) {
-                UNROLL for (int i = 0; i < 4; i++) sums[p][e][i] *= fades[i / 2];
+                UNROLL for (int i = 0; i < 4; i++) sums[p][e][i] *= rescales[i / 2];
                 uint2 column = make_uint2(pair_up(values[0][p], values[1][p], e),
                                           pair_up(values[2][p], values[3][p], e));
                 mma(sums[p][e], weights[0], weights[1], column);
@@ -156,33 +155,33 @@ __device__ inline void attend_tile(const Attention& attention, int first_query, 
         }
     }
     UNROLL for (int side = 0; side < 2; side++) {
-        const float total = lane_sum<4>(totals[side]);
+        const float total = warp_sum<4>(totals[side]);
         if (t == 0) partials[g + 8 * side].peak = peaks[side], partials[g + 8 * side].total = total;
     }
 }
 
 // Brings a warp's first rows into L2 while the kernels before this one finish.
-__device__ inline void prefetch_rows(Cache cache, int first_row, int stride, int end) {
+__device__ inline void prefetch_rows(KvCache cache, int first_row, int stride, int end) {
     const int lane = threadIdx.x % WARP;
     for (int i = 0, row = first_row + lane % TILE; i < 4 && row < end; i++, row += stride)
         UNROLL for (int element = 0; element < HEAD_SIZE; element += 32)
             prefetch(cached_head(lane < TILE ? cache.keys : cache.values, row) + element);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attend_halves(Arguments arguments) {
-    const Attention& attention = arguments.attention;
+extern "C" __global__ void __launch_bounds__(THREADS) flash_attention_f16(Arguments arguments) {
+    const AttentionParams& attention = arguments.attention;
     const int warp = threadIdx.x / WARP, tile_warps = arguments.tile_warps,
               block_queries = WARPS / tile_warps * TILE;
-    // Late tokens see the most, so they go first.
+    // Late tokens attend to the most rows, so their blocks are scheduled first.
     const int first_query = (gridDim.x - 1 - blockIdx.x) * block_queries;
-    const int rows = attention.placing->start + attention.tokens;
+    const int rows = attention.batch->start + attention.tokens;
     const int splits = rows <= UNSPLIT_ROWS ? 1 : min(int(gridDim.z), divide_up(rows, WARPS * TILE));
     const int first_row = (blockIdx.z * tile_warps + warp % tile_warps) * TILE,
               stride = splits * tile_warps * TILE;
-    let_next_kernel_start();
+    pdl_launch_dependents();
     if (blockIdx.z >= splits) return;
     if (blockIdx.x == 0) prefetch_rows(attention.cache, first_row, stride, rows);
-    await_earlier_kernels();
+    pdl_wait();
 
     Partial* const by_warp = reinterpret_cast<Partial*>(dynamic_shared());
     attend_tile(attention, first_query + warp / tile_warps * TILE, first_row, stride, by_warp + warp * TILE);

@@ -1,4 +1,4 @@
-// Moves rows towards the start of each of gridDim.y tables. A thread takes one word of every row,
+// Compacts gridDim.y key or value tables of the KV cache. A thread takes one word of every row,
 // in order, since a row may land where an earlier one was.
 #include "common.cuh"
 
@@ -10,7 +10,7 @@ struct Arguments {
     int row_words;
 };
 
-extern "C" __global__ void move_rows(Arguments arguments) {
+extern "C" __global__ void move_cache_rows(Arguments arguments) {
     const u64 word = blockIdx.x * blockDim.x + threadIdx.x, pitch = arguments.row_words;
     if (word >= pitch) return;
     u32* column = arguments.tables[blockIdx.y] + word;

@@ -1,24 +1,24 @@
-// Several tokens times weights, on the tensor cores.
+// F16 GEMM on the tensor cores, for prefill and other batches.
 //
 // A block makes a tile of WARPS * 32 rows by TOKENS tokens. Raw blocks and the F16 operand pass through
 // shared memory, and each lane decodes whole units straight into the registers that `mma` reads.
-// gridDim.z blocks share a tile's columns.
-#include "product.cuh"
+// Split-K: gridDim.z blocks share a tile's columns.
+#include "matmul.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int TILE_ROWS = WARPS * 32;
 constexpr int OCTETS = TOKENS / 8;
-constexpr int STEP = 4 * UNIT;  // columns: a unit for each of the four lanes that share a row
+constexpr int K_STEP = 4 * UNIT;  // columns: a unit for each of the four lanes that share a row
 // Weights are fetched in whole blocks.
-constexpr int STEPS_PER_CHUNK = divide_up(Format::BLOCK_WEIGHTS, STEP);
-constexpr int CHUNK_BYTES = bytes_of<Format>(STEPS_PER_CHUNK * STEP);
+constexpr int STEPS_PER_CHUNK = divide_up(Format::BLOCK_WEIGHTS, K_STEP);
+constexpr int CHUNK_BYTES = bytes_of<Format>(STEPS_PER_CHUNK * K_STEP);
 constexpr bool SKEWED = Format::QUANTIZED && Format::BLOCK_BYTES % 16;
 constexpr int CHUNK_VECTORS = divide_up(CHUNK_BYTES + (SKEWED ? 14 : 0), 16);
 constexpr int ROW_PITCH = 16 * (CHUNK_VECTORS | 1);  // odd, to spread the rows over the banks
-constexpr int TOKEN_PITCH = 2 * STEP;
+constexpr int TOKEN_PITCH = 2 * K_STEP;
 
 struct Arguments {
-    Product product;
+    MatmulParams matmul;
     const u8* operand;
     const float* token_scales;
     float4* partials;
@@ -27,34 +27,34 @@ struct Arguments {
 
 using Sums = float[OCTETS][2][4];
 
-// A unit of weights that gives up eight at a time as F16. One past the row's end gives zeros.
+// A unit of weights, converted to F16 an octet (eight) at a time. A unit past the row's end is all zeros.
 template <class F, bool = F::QUANTIZED>
-struct HalfUnit {
-    u32 levels[8];
-    HalfPair scale[2], bias[2];
+struct F16Unit {
+    u32 quants[8];
+    F16x2 scale[2], bias[2];
 
     __device__ void read(const u8* chunk, u32 index, bool inside) {
         const Unit unit = decode_unit<F>(chunk, {index / 2, index % 2});
-        UNROLL for (int i = 0; i < 8; i++) levels[i] = unit.levels[i] ^ (F::NEGATIVE_LEVELS ? 0x80808080 : 0);
+        UNROLL for (int i = 0; i < 8; i++) quants[i] = unit.quants[i] ^ (F::SIGNED_QUANTS ? 0x80808080 : 0);
         UNROLL for (int half = 0; half < 2; half++) {
-            scale[half] = inside ? half_pair(unit.scale[half], unit.scale[half]) : 0;
-            bias[half] = inside && F::BIASED ? half_pair(unit.bias[half], unit.bias[half]) : 0;
+            scale[half] = inside ? pack_f16(unit.scale[half], unit.scale[half]) : 0;
+            bias[half] = inside && F::BIASED ? pack_f16(unit.bias[half], unit.bias[half]) : 0;
         }
     }
 
     __device__ uint4 octet(int index) const {
-        // A byte b under 0x64 is the F16 number 1024 + b.
-        constexpr HalfPair ZERO = (0x6400 + (F::NEGATIVE_LEVELS ? 128 : F::ZERO)) * 0x10001u;
+        // The bits 0x6400 | b are the F16 number 1024 + b.
+        constexpr F16x2 ZERO = (0x6400 + (F::SIGNED_QUANTS ? 128 : F::ZERO)) * 0x10001u;
         auto pair = [&](int word, u32 bytes) {
-            HalfPair level = subtract_halves(__byte_perm(levels[2 * index + word], 0x64646464, bytes), ZERO);
-            return fma_halves(level, scale[index / 2], bias[index / 2]);
+            F16x2 quant = sub_f16x2(__byte_perm(quants[2 * index + word], 0x64646464, bytes), ZERO);
+            return fma_f16x2(quant, scale[index / 2], bias[index / 2]);
         };
         return make_uint4(pair(0, 0x4140), pair(0, 0x4342), pair(1, 0x4140), pair(1, 0x4342));
     }
 };
 
 template <class F>
-struct HalfUnit<F, false> {
+struct F16Unit<F, false> {
     const u8* weights;
     bool inside;
 
@@ -64,8 +64,8 @@ struct HalfUnit<F, false> {
 
     __device__ uint4 octet(int index) const {
         uint4 stored = inside ? load<uint4>(weights + 16 * index) : uint4{};
-        return make_uint4(F::to_halves(stored.x), F::to_halves(stored.y), F::to_halves(stored.z),
-                          F::to_halves(stored.w));
+        return make_uint4(F::to_f16x2(stored.x), F::to_f16x2(stored.y), F::to_f16x2(stored.z),
+                          F::to_f16x2(stored.w));
     }
 };
 
@@ -85,12 +85,12 @@ struct Tile {
         return dynamic_shared() + 2 * TILE_ROWS * ROW_PITCH + (step & 1) * TOKENS * TOKEN_PITCH;
     }
 
-    // Placed so that the eight lanes that read together hit different banks.
+    // Swizzled so that the eight lanes that read together hit different banks.
     __device__ static int octet_offset(int token, int unit, int octet) {
         return token * TOKEN_PITCH + 16 * (4 * (octet ^ (token & 1)) + unit);
     }
 
-    // The last row and the last token stand in for those that the tile lacks.
+    // Rows and tokens past the end are clamped to the last one.
     __device__ u32 chunk_offset(int row, int chunk) const {
         return min(row, piece.rows - 1) * row_bytes + chunk * CHUNK_BYTES;
     }
@@ -100,7 +100,7 @@ struct Tile {
         for (u32 i = 0; i < CHUNK_VECTORS; i++) {
             u32 index = i * THREADS + threadIdx.x, row = index / CHUNK_VECTORS,
                 offset = index % CHUNK_VECTORS * 16;
-            start_copy(weight_buffer(chunk) + row * ROW_PITCH + offset,
+            cp_async(weight_buffer(chunk) + row * ROW_PITCH + offset,
                        piece.weights + ((chunk_offset(row, chunk) & ~15u) + offset));
         }
     }
@@ -110,15 +110,15 @@ struct Tile {
             int token = i * (THREADS / 16) + threadIdx.x / 16, vector = threadIdx.x % 16;
             u32 offset = min(token, tokens - 1) * token_bytes + step * TOKEN_PITCH + 16 * vector;
             if (token < TOKENS)
-                start_copy(operand_buffer(step) + octet_offset(token, vector / 4, vector % 4),
+                cp_async(operand_buffer(step) + octet_offset(token, vector / 4, vector % 4),
                            operand + offset);
         }
     }
 
-    __device__ void multiply(int step, int columns, Sums& sums) const {
+    __device__ void accumulate(int step, int columns, Sums& sums) const {
         const int group = threadIdx.x % WARP / 4, unit = threadIdx.x % 4, chunk = u32(step) / STEPS_PER_CHUNK;
-        const bool inside = STEPS_PER_CHUNK > 1 || step * STEP + unit * UNIT < columns;
-        HalfUnit<Format> units[4];
+        const bool inside = STEPS_PER_CHUNK > 1 || step * K_STEP + unit * UNIT < columns;
+        F16Unit<Format> units[4];
         UNROLL for (int r = 0; r < 4; r++) {
             int row = threadIdx.x / WARP * 32 + 8 * r + group;
             int skew = SKEWED ? chunk_offset(row, chunk) % 16 : 0;
@@ -142,8 +142,8 @@ struct Tile {
     }
 };
 
-// Leaves the whole tile's sums in the one block for which it returns true.
-__device__ inline bool gather_splits(const Arguments& arguments, Sums& sums) {
+// Returns true in the last block of a tile to finish, which then holds the whole sums.
+__device__ inline bool reduce_split_k(const Arguments& arguments, Sums& sums) {
     constexpr int VECTORS = 2 * OCTETS;
     const int tile = blockIdx.y * gridDim.x + blockIdx.x;
     float4* partials = arguments.partials + tile * gridDim.z * VECTORS * THREADS + threadIdx.x;
@@ -166,42 +166,43 @@ __device__ inline bool gather_splits(const Arguments& arguments, Sums& sums) {
 
 // Several loads come before their stores, or each would wait for the one before it.
 __device__ inline void write_out(const Arguments& arguments, const Tile& tile, int first_token, Sums& sums) {
-    const Product& product = arguments.product;
+    const MatmulParams& matmul = arguments.matmul;
     const int first_row = threadIdx.x / WARP * 32 + threadIdx.x % WARP / 4;
     constexpr int AT_ONCE = OCTETS < 2 ? 2 : 4;  // tokens
     UNROLL for (int first = 0; first < 2 * OCTETS; first += AT_ONCE) {
         auto each_sum = [&](auto use) {
             UNROLL for (int t = first; t < first + AT_ONCE; t++) {
                 const int token = first_token + t / 2 * 8 + threadIdx.x % 4 * 2 + t % 2;
-                float* out = product.out + u64(token) * product.width + tile.piece.first_output + first_row;
+                float* out = matmul.out + u64(token) * matmul.width + tile.piece.first_output + first_row;
                 UNROLL for (int r = 0; r < 4; r++)
-                    if (token < product.tokens && first_row + 8 * r < tile.piece.rows)
+                    if (token < matmul.tokens && first_row + 8 * r < tile.piece.rows)
                         use(sums[t / 2][r / 2][r % 2 * 2 + t % 2], token, out[8 * r]);
             }
         };
         each_sum([&](float& sum, int token, const float& out) {
-            sum = fmaf(sum, arguments.token_scales[token], product.add ? out : 0);
+            sum = fmaf(sum, arguments.token_scales[token], matmul.add ? out : 0);
         });
         each_sum([&](float& sum, int, float& out) { out = sum; });
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) multiply_halves(Arguments arguments) {
-    const Product& product = arguments.product;
-    const int first_token = blockIdx.x * TOKENS, token_bytes = divide_up(product.columns, STEP) * TOKEN_PITCH;
-    const Tile tile = {rows_from<TILE_ROWS>(product, blockIdx.y), bytes_of<Format>(product.columns),
-                       arguments.operand + u64(first_token) * token_bytes, product.tokens - first_token,
+extern "C" __global__ void __launch_bounds__(THREADS) gemm_f16(Arguments arguments) {
+    const MatmulParams& matmul = arguments.matmul;
+    const int first_token = blockIdx.x * TOKENS;
+    const int token_bytes = divide_up(matmul.columns, K_STEP) * TOKEN_PITCH;
+    const Tile tile = {rows_from<TILE_ROWS>(matmul, blockIdx.y), bytes_of<Format>(matmul.columns),
+                       arguments.operand + u64(first_token) * token_bytes, matmul.tokens - first_token,
                        token_bytes};
     const int chunks = divide_up(tile.row_bytes, CHUNK_BYTES);
     const int first_chunk = chunks * blockIdx.z / gridDim.z;
     const int end_chunk = chunks * (blockIdx.z + 1) / gridDim.z;
     const int end_step = end_chunk * STEPS_PER_CHUNK;
 
-    let_next_kernel_start();
+    pdl_launch_dependents();
     tile.fetch_weights(first_chunk);
-    await_earlier_kernels();
+    pdl_wait();
     tile.fetch_operand(first_chunk * STEPS_PER_CHUNK);
-    end_copy_group();
+    cp_async_commit();
 
     Sums sums = {};
 #pragma unroll 1
@@ -209,15 +210,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply_halves(Arguments 
         const int chunk = u32(step) / STEPS_PER_CHUNK;
         const bool new_chunk = step == chunk * STEPS_PER_CHUNK;
         if (new_chunk)
-            await_copies<0>();
+            cp_async_wait<0>();
         else
-            await_copies<1>();  // the next chunk's weights may still be on their way
+            cp_async_wait<1>();  // the next chunk's weights may still be on their way
         __syncthreads();
         if (step + 1 < end_step) tile.fetch_operand(step + 1);
-        end_copy_group();
+        cp_async_commit();
         if (new_chunk && chunk + 1 < end_chunk) tile.fetch_weights(chunk + 1);
-        end_copy_group();
-        tile.multiply(step, product.columns, sums);
+        cp_async_commit();
+        tile.accumulate(step, matmul.columns, sums);
     }
-    if (gridDim.z == 1 || gather_splits(arguments, sums)) write_out(arguments, tile, first_token, sums);
+    if (gridDim.z == 1 || reduce_split_k(arguments, sums)) write_out(arguments, tile, first_token, sums);
 }

@@ -1,10 +1,10 @@
-// One token times quantized weights, in integers: the kernel that decoding spends its time in.
+// Quantized GEMV with integer dot products: one token times quantized weights. Decoding spends its time here.
 //
 // Each block computes and quantizes the whole operand into shared memory. Each of its WARPS warps takes
-// ROWS rows at a time, and streams them through a ring of STAGES stages that is its own. The ring lets
-// 16-byte copies serve blocks of any size, and it fills while the operand is still being made.
-#include "product.cuh"
-#include "recipe.cuh"
+// ROWS rows at a time, and streams them through its own ring buffer of STAGES stages. The ring lets
+// 16-byte copies serve quantization blocks of any size, and it fills while the operand is being computed.
+#include "matmul.cuh"
+#include "operand.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int PAIR = 2 * UNIT;                              // the columns that a lane takes from a stage
@@ -14,11 +14,11 @@ constexpr int RING_BYTES = STAGES * ROWS * SLOT_BYTES;
 constexpr int PAIR_OCTETS = PAIR / 8;
 
 struct Arguments {
-    Product product;
-    Recipe recipe;
+    MatmulParams matmul;
+    LazyOperand input;
 };
 
-// The operand in 16-bit levels, with a scale for each unit. Lanes read the same part of neighbouring
+// The operand in 16-bit quants, with a scale for each unit. Lanes read the same part of neighbouring
 // pairs of units, so those parts lie side by side.
 struct QuantizedOperand {
     static constexpr int PITCH = 16 * (WARP + 1);  // the spare vector spreads the writes over the banks
@@ -27,11 +27,11 @@ struct QuantizedOperand {
     __device__ u8* stage_of(u32 pair) const {
         return memory + pair / WARP * (PAIR_OCTETS * PITCH + 24 * WARP);
     }
-    __device__ u8* levels(u32 pair, int octet) const {
+    __device__ u8* quants(u32 pair, int octet) const {
         return stage_of(pair) + octet * PITCH + pair % WARP * 16;
     }
     // The sums of the pair's four runs of 16 columns, or of its units, for the weights' biases.
-    __device__ float* sums(u32 pair) const { return reinterpret_cast<float*>(levels(pair, PAIR_OCTETS)); }
+    __device__ float* sums(u32 pair) const { return reinterpret_cast<float*>(quants(pair, PAIR_OCTETS)); }
     __device__ float* scales(u32 pair) const {
         return reinterpret_cast<float*>(stage_of(pair) + PAIR_OCTETS * PITCH + 16 * WARP) + pair % WARP * 2;
     }
@@ -46,7 +46,7 @@ __device__ inline void quantize_octet(const Octet& elements, u32 octet, bool wan
                                       QuantizedOperand operand) {
     float peak = 1e-30f;
     UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(elements.at[i]));
-    const float scale = lane_max<4>(peak) * (1.0f / 32767), inverse = __fdividef(1, scale);
+    const float scale = warp_max<4>(peak) * (1.0f / 32767), inverse = __fdividef(1, scale);
 
     constexpr float ROUNDER = 12582912;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
     u32 words[4], sum = 0;
@@ -56,47 +56,47 @@ __device__ inline void quantize_octet(const Octet& elements, u32 octet, bool wan
         words[i] = __byte_perm(even, odd, 0x5410);
         sum += even + odd - 2 * __float_as_uint(ROUNDER);
     }
-    sum = lane_sum<Format::TWO_SCALES ? 2 : 4>(sum);
+    sum = warp_sum<Format::TWO_SCALES ? 2 : 4>(sum);
     if (!wanted) return;
-    store(operand.levels(octet / 8, octet % 8), make_uint4(words[0], words[1], words[2], words[3]));
+    store(operand.quants(octet / 8, octet % 8), make_uint4(words[0], words[1], words[2], words[3]));
     if (octet % 2 == 0) operand.sums(octet / 8)[octet % 8 / 2] = scale * int(sum);
     if (octet % 4 == 0) operand.scales(octet / 8)[octet % 8 / 4] = scale;
 }
 
-// Returns the factor that the results still lack.
-__device__ inline float quantize(const Recipe& recipe, QuantizedOperand operand) {
+// Returns the RMSNorm's factor, which the caller applies to its results.
+__device__ inline float quantize(const LazyOperand& input, QuantizedOperand operand) {
     __shared__ float warp_squares[WARPS];
     constexpr int AT_ONCE = 1024 / THREADS;
-    const int octets = recipe.columns / 8, lane = threadIdx.x % WARP;
+    const int octets = input.columns / 8, lane = threadIdx.x % WARP;
     float squares = 0;
     for (int first = threadIdx.x; first - lane < octets; first += AT_ONCE * THREADS) {
         Octet values[AT_ONCE] = {}, factors[AT_ONCE] = {};
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
             int octet = first + j * THREADS;
-            if (octet < octets) values[j] = load<Octet>(recipe.values + 8 * octet);
-            if (octet < octets && recipe.step != COPY) factors[j] = load<Octet>(recipe.factors + 8 * octet);
+            if (octet < octets) values[j] = load<Octet>(input.values + 8 * octet);
+            if (octet < octets && input.op != COPY) factors[j] = load<Octet>(input.factors + 8 * octet);
         }
         UNROLL for (int j = 0; j < AT_ONCE; j++) {
             int octet = first + j * THREADS;
             if (octet - lane >= octets) break;
             UNROLL for (int i = 0; i < 8; i++) {
                 squares += values[j].at[i] * values[j].at[i];
-                values[j].at[i] = recipe.combine(values[j].at[i], factors[j].at[i]);
+                values[j].at[i] = input.combine(values[j].at[i], factors[j].at[i]);
             }
             quantize_octet(values[j], octet, octet < octets, operand);
         }
     }
-    squares = lane_sum(squares);
+    squares = warp_sum(squares);
     if (lane == 0) warp_squares[threadIdx.x / WARP] = squares;
     __syncthreads();
-    return recipe.normaliser(lane_sum(lane < WARPS ? warp_squares[lane] : 0));
+    return input.inv_rms(warp_sum(lane < WARPS ? warp_squares[lane] : 0));
 }
 
 // Adds one unit of each row: `which` of the lane's pair.
 __device__ inline void add_unit(float (&totals)[ROWS], const u8* (&rows)[ROWS], QuantizedOperand operand,
                                 int pair, int which) {
-    uint4 levels[4];
-    UNROLL for (int i = 0; i < 4; i++) levels[i] = load<uint4>(operand.levels(pair, 4 * which + i));
+    uint4 quants[4];
+    UNROLL for (int i = 0; i < 4; i++) quants[i] = load<uint4>(operand.quants(pair, 4 * which + i));
     const float4 pair_sums = load<float4>(operand.sums(pair));
     const float2 pair_scales = load<float2>(operand.scales(pair));
     const float sums[2] = {which ? pair_sums.z : pair_sums.x, which ? pair_sums.w : pair_sums.y};
@@ -107,12 +107,12 @@ __device__ inline void add_unit(float (&totals)[ROWS], const u8* (&rows)[ROWS], 
         int dots[2] = {};
         UNROLL for (int i = 0; i < 4; i++) {
             int& dot = dots[Format::TWO_SCALES ? i / 2 : 0];
-            dot = __dp2a_lo(int(levels[i].x), int(unit.levels[2 * i]), dot);
-            dot = __dp2a_hi(int(levels[i].y), int(unit.levels[2 * i]), dot);
-            dot = __dp2a_lo(int(levels[i].z), int(unit.levels[2 * i + 1]), dot);
-            dot = __dp2a_hi(int(levels[i].w), int(unit.levels[2 * i + 1]), dot);
+            dot = __dp2a_lo(int(quants[i].x), int(unit.quants[2 * i]), dot);
+            dot = __dp2a_hi(int(quants[i].y), int(unit.quants[2 * i]), dot);
+            dot = __dp2a_lo(int(quants[i].z), int(unit.quants[2 * i + 1]), dot);
+            dot = __dp2a_hi(int(quants[i].w), int(unit.quants[2 * i + 1]), dot);
         }
-        // Spelt out as fused operations, so that every row is rounded alike wherever it falls.
+        // Explicit FMAs, so that every row is rounded alike wherever it falls.
         UNROLL for (int half = 0; half < (Format::TWO_SCALES ? 2 : 1); half++) {
             float dot = scale * dots[half];
             if (Format::ZERO) dot = fmaf(-Format::ZERO, sums[half], dot);
@@ -122,24 +122,24 @@ __device__ inline void add_unit(float (&totals)[ROWS], const u8* (&rows)[ROWS], 
     }
 }
 
-// A warp's way through the weights: stage by stage along ROWS rows, then on to its next rows.
+// A warp's position in the weights: stage by stage along ROWS rows, then on to its next rows.
 struct Cursor {
     int tile;
     int stage;
     Piece piece;
 
-    __device__ Cursor(const Product& product, int tile)
-        : tile(tile), stage(0), piece(rows_from<ROWS>(product, tile)) {}
+    __device__ Cursor(const MatmulParams& matmul, int tile)
+        : tile(tile), stage(0), piece(rows_from<ROWS>(matmul, tile)) {}
 
     __device__ bool done() const { return piece.rows <= 0; }
 
-    // A piece's last row stands in for those that it lacks.
+    // Rows past the piece's end are clamped to its last row.
     __device__ const u8* weights(int row, int row_bytes) const {
         return piece.weights + (min(row, piece.rows - 1) * row_bytes + stage * STAGE_BYTES);
     }
 
-    __device__ void advance(const Product& product, int stages) {
-        if (++stage == stages) *this = Cursor(product, tile + gridDim.x * WARPS);
+    __device__ void advance(const MatmulParams& matmul, int stages) {
+        if (++stage == stages) *this = Cursor(matmul, tile + gridDim.x * WARPS);
     }
 };
 
@@ -147,15 +147,15 @@ __device__ inline int skew_of(const u8* weights) {
     return Format::BLOCK_BYTES % 16 ? reinterpret_cast<u64>(weights) % 16 : 0;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) multiply_integers(Arguments arguments) {
-    const Product& product = arguments.product;
+extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv_quantized(Arguments arguments) {
+    const MatmulParams& matmul = arguments.matmul;
     // The shuffle shows the compiler that a warp's lanes take every branch together.
     const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-    const int row_bytes = bytes_of<Format>(product.columns), stages = divide_up(row_bytes, STAGE_BYTES);
+    const int row_bytes = bytes_of<Format>(matmul.columns), stages = divide_up(row_bytes, STAGE_BYTES);
     u8* const ring = dynamic_shared() + warp * RING_BYTES;
     const QuantizedOperand operand = {dynamic_shared() + WARPS * RING_BYTES};
 
-    Cursor ahead(product, warp * gridDim.x + blockIdx.x), here = ahead;
+    Cursor ahead(matmul, warp * gridDim.x + blockIdx.x), here = ahead;
     auto fetch_into = [&](int slot) {
         if (!ahead.done()) {
             UNROLL for (int r = 0; r < ROWS; r++) {
@@ -165,37 +165,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) multiply_integers(Argum
                 UNROLL for (int i = 0; i < divide_up(SLOT_BYTES, 16 * WARP); i++) {
                     int offset = 16 * (i * WARP + lane);
                     if (offset < bytes)
-                        start_copy(ring + (slot * ROWS + r) * SLOT_BYTES + offset, from - skew + offset);
+                        cp_async(ring + (slot * ROWS + r) * SLOT_BYTES + offset, from - skew + offset);
                 }
             }
-            ahead.advance(product, stages);
+            ahead.advance(matmul, stages);
         }
-        end_copy_group();
+        cp_async_commit();
     };
 
-    let_next_kernel_start();
-    if (arguments.recipe.step == RMS_NORM && 32 * threadIdx.x < product.columns)
-        prefetch(arguments.recipe.factors + 32 * threadIdx.x);
+    pdl_launch_dependents();
+    if (arguments.input.op == RMS_NORM && 32 * threadIdx.x < matmul.columns)
+        prefetch(arguments.input.factors + 32 * threadIdx.x);
 #pragma unroll 1
     for (int slot = 0; slot < STAGES; slot++) fetch_into(slot);
-    await_earlier_kernels();
-    const float normaliser = quantize(arguments.recipe, operand);
+    pdl_wait();
+    const float inv_rms = quantize(arguments.input, operand);
 
     float totals[ROWS] = {}, earlier = 0;
     for (int slot = 0; !here.done(); slot = slot + 1 < STAGES ? slot + 1 : 0) {
         const bool writes = lane < min(ROWS, here.piece.rows);
-        float* const out = product.out + here.piece.first_output + lane;
-        if (product.add && here.stage == 0 && writes) earlier = *out;
+        float* const out = matmul.out + here.piece.first_output + lane;
+        if (matmul.add && here.stage == 0 && writes) earlier = *out;
 
-        await_copies<STAGES - 1>();
+        cp_async_wait<STAGES - 1>();
         __syncwarp();
         const u8* rows[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++)
             rows[r] = ring + (slot * ROWS + r) * SLOT_BYTES + skew_of(here.weights(r, row_bytes));
         const int pair = here.stage * WARP + lane;
-        if (pair * PAIR < product.columns) {
+        if (pair * PAIR < matmul.columns) {
             add_unit(totals, rows, operand, pair, 0);
-            if (Format::BLOCK_WEIGHTS > UNIT || pair * PAIR + UNIT < product.columns)
+            if (Format::BLOCK_WEIGHTS > UNIT || pair * PAIR + UNIT < matmul.columns)
                 add_unit(totals, rows, operand, pair, 1);
         }
         __syncwarp();
@@ -204,12 +204,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) multiply_integers(Argum
         if (here.stage == stages - 1) {
             float total = 0;
             UNROLL for (int r = 0; r < ROWS; r++) {
-                float sum = lane_sum(totals[r]);
+                float sum = warp_sum(totals[r]);
                 if (lane == r) total = sum;
                 totals[r] = 0;
             }
-            if (writes) *out = fmaf(total, normaliser, earlier);
+            if (writes) *out = fmaf(total, inv_rms, earlier);
         }
-        here.advance(product, stages);
+        here.advance(matmul, stages);
     }
 }

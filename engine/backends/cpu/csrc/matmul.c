@@ -1,48 +1,48 @@
-// Products with weight matrices: how they are cut into units of work, and how those read memory.
+// Matmul: how it is cut into units of work for the thread pool, and the order in which those read memory.
 #include "pool.h"
-#include "steps.h"
+#include "ops.h"
 #include "tile.h"
 
-// Up to this many tokens, a product is bound by memory rather than by arithmetic.
+// Up to this many tokens, a matmul is bound by memory rather than by arithmetic.
 #define FEW_TOKENS 8
 // Weights are decoded again after this many tokens, whose activations then stay in the L2 cache.
 #define TOKEN_GROUP 128
 
 // Up to PANELS * LANES rows of one matrix, `row_gap` apart, for one group of tokens.
 typedef struct {
-    const Multiply *step;
+    const MatmulOp *op;
     const WeightRows *weights;
     const Format *format;
     size_t first_token, tokens;
     size_t first_row, rows, row_gap, row_bytes;
 } Unit;
 
-static size_t unit_rows(const Multiply *step) { return step->tokens <= FEW_TOKENS ? LANES : PANELS * LANES; }
+static size_t unit_rows(const MatmulOp *op) { return op->tokens <= FEW_TOKENS ? LANES : PANELS * LANES; }
 
-static size_t units_per_group(const Multiply *step) {
+static size_t units_per_group(const MatmulOp *op) {
     size_t units = 0;
-    for (size_t i = 0; i < step->weight_count; i++) units += parts(step->weights[i].rows, unit_rows(step));
+    for (size_t i = 0; i < op->weight_count; i++) units += ceil_div(op->weights[i].rows, unit_rows(op));
     return units;
 }
 
 // An Intel core reads many sequential streams much faster than one. So for few tokens, the matrix is cut
 // into a band for each lane, and unit i takes row i of every band. An odd band height keeps the streams out
 // of each other's cache sets. The rows below the last band are taken in order.
-// A Zen 5 core does better with no bands, except on floats.
-static size_t band_rows(const Multiply *step, const WeightRows *weights) {
-    if (step->one_stream && format_of(weights->ggml_id)->run_length) return 0;
-    return step->tokens <= FEW_TOKENS && weights->rows >= LANES ? (weights->rows / LANES - 1) | 1 : 0;
+// A Zen 5 core does better with no bands, except on float formats.
+static size_t band_rows(const MatmulOp *op, const WeightRows *weights) {
+    if (op->one_stream && format_of(weights->ggml_id)->run_length) return 0;
+    return op->tokens <= FEW_TOKENS && weights->rows >= LANES ? (weights->rows / LANES - 1) | 1 : 0;
 }
 
-static Unit find_unit(const Multiply *step, size_t index) {
-    size_t height = unit_rows(step), per_group = units_per_group(step);
-    Unit unit = {.step = step, .weights = step->weights, .first_token = index / per_group * TOKEN_GROUP};
-    unit.tokens = smaller(TOKEN_GROUP, step->tokens - unit.first_token);
+static Unit find_unit(const MatmulOp *op, size_t index) {
+    size_t height = unit_rows(op), per_group = units_per_group(op);
+    Unit unit = {.op = op, .weights = op->weights, .first_token = index / per_group * TOKEN_GROUP};
+    unit.tokens = smaller(TOKEN_GROUP, op->tokens - unit.first_token);
     for (index %= per_group; index * height >= unit.weights->rows; unit.weights++)
-        index -= parts(unit.weights->rows, height);
+        index -= ceil_div(unit.weights->rows, height);
     unit.format = format_of(unit.weights->ggml_id);
-    unit.row_bytes = bytes_of(unit.format, step->columns);
-    size_t band = band_rows(step, unit.weights);
+    unit.row_bytes = bytes_of(unit.format, op->columns);
+    size_t band = band_rows(op, unit.weights);
     unit.first_row = index < band ? index : index * height;
     unit.row_gap = index < band ? band : 1;
     unit.rows = smaller(height, unit.weights->rows - index * height);
@@ -54,18 +54,18 @@ static Panel panel_at(const Unit *unit, size_t row, size_t offset) {
     return (Panel){start + offset, unit->row_gap * unit->row_bytes};
 }
 
-static bool uses_quants(const Unit *unit) { return unit->step->quantized && unit->format->run_length; }
+static bool uses_quants(const Unit *unit) { return unit->op->quantized && unit->format->run_length; }
 
-// One tile of the strip at `column`. A kernel for more bits serves fewer too.
+// One tile of the strip at `column`. A kernel for wider quants also handles narrower ones.
 INLINE void add_tile(const Unit *unit, const Strip *w, size_t column, size_t token, Sums *sums, int panels,
                      int tokens) {
-    const Multiply *step = unit->step;
-    size_t columns = smaller(STRIP, step->columns - column), first = unit->first_token + token;
+    const MatmulOp *op = unit->op;
+    size_t columns = smaller(STRIP, op->columns - column), first = unit->first_token + token;
     if (!uses_quants(unit)) {
-        float_tile(w, step->x + first * step->columns + column, step->columns, columns, sums, panels, tokens);
+        f32_tile(w, op->x + first * op->columns + column, op->columns, columns, sums, panels, tokens);
         return;
     }
-    const QuantizedStrip *x = step->quantized + column / STRIP * step->tokens + first;
+    const QuantizedStrip *x = op->quantized + column / STRIP * op->tokens + first;
     if (unit->format->run_length == 16) quant_tile(w, x, columns, sums, panels, tokens, 16, 6);
     else if (unit->format->bits == 4) quant_tile(w, x, columns, sums, panels, tokens, 32, 4);
     else if (unit->format->bits == 5) quant_tile(w, x, columns, sums, panels, tokens, 32, 5);
@@ -86,18 +86,18 @@ static size_t add_largest_tile(const Unit *unit, const Strip *w, size_t column, 
 }
 
 static void add_strip(const Unit *unit, size_t column, Sums *sums) {
-    size_t columns = smaller(STRIP, unit->step->columns - column), offset = bytes_of(unit->format, column);
+    size_t columns = smaller(STRIP, unit->op->columns - column), offset = bytes_of(unit->format, column);
     Strip w[PANELS];
     for (size_t row = 0; row < unit->rows; row += LANES) {
         Panel panel = panel_at(unit, row, offset);
         size_t rows = smaller(LANES, unit->rows - row);
-        (uses_quants(unit) ? decode : decode_to_floats)(unit->format, panel, rows, columns, &w[row / LANES]);
+        (uses_quants(unit) ? decode : decode_to_f32)(unit->format, panel, rows, columns, &w[row / LANES]);
     }
-    // Adjacent rows that are read across defeat the CPU's prefetcher, so the tiles fetch the next unit.
+    // Reading adjacent rows side by side defeats the hardware prefetcher, so prefetch the next unit here.
     const uint8_t *start = panel_at(unit, 0, 0).at;
     size_t ahead = unit->rows * (unit->row_bytes + offset);
     size_t bytes = unit->row_gap == 1 ? unit->rows * bytes_of(unit->format, columns) : 0;
-    size_t lines = parts(bytes, CACHE_LINE * parts(unit->tokens, TOKENS));
+    size_t lines = ceil_div(bytes, CACHE_LINE * ceil_div(unit->tokens, TOKENS));
     for (size_t token = 0; token < unit->tokens;) {
         for (size_t line = 0; line < lines; line++, ahead += CACHE_LINE) prefetch(start, ahead, L2);
         token += add_largest_tile(unit, w, column, token, sums + token);
@@ -105,35 +105,34 @@ static void add_strip(const Unit *unit, size_t column, Sums *sums) {
 }
 
 INLINE void store_sums(const Unit *unit, Sums *sums, size_t row_gap) {
-    const Multiply *step = unit->step;
+    const MatmulOp *op = unit->op;
     size_t first_column = unit->weights->first_output + unit->first_row;
-    float *out = step->out + unit->first_token * step->out_stride + first_column;
-    for (size_t token = 0; token < unit->tokens; token++, out += step->out_stride) {
+    float *out = op->out + unit->first_token * op->out_stride + first_column;
+    for (size_t token = 0; token < unit->tokens; token++, out += op->out_stride) {
         const float *sum = (const float *)sums[token];
         for (size_t row = 0; row < unit->rows; row++)
-            out[row * row_gap] = step->add ? out[row * row_gap] + sum[row] : sum[row];
+            out[row * row_gap] = op->add ? out[row * row_gap] + sum[row] : sum[row];
     }
 }
 
-static void multiply_unit(const void *job, size_t index, size_t worker) {
-    (void)worker;
-    const Multiply *step = job;
-    Unit unit = find_unit(step, index);
+static void matmul_unit(const void *job, size_t index, size_t worker) {
+    const MatmulOp *op = job;
+    Unit unit = find_unit(op, index);
     Sums sums[TOKEN_GROUP];
-    // NULL in an exact product with quantized weights.
-    const void *x = unit.format->run_length ? (const void *)step->quantized : step->x;
-    if (step->tokens == 1 && x && unit.rows == LANES && step->columns % FLOAT_STEP == 0) {
-        sums[0][0] = unit.format->multiply_token(panel_at(&unit, 0, 0), step->columns, x);
+    // NULL in an exact matmul with quantized weights.
+    const void *x = unit.format->run_length ? (const void *)op->quantized : op->x;
+    if (op->tokens == 1 && x && unit.rows == LANES && op->columns % FLOAT_STEP == 0) {
+        sums[0][0] = unit.format->gemv(panel_at(&unit, 0, 0), op->columns, x);
     } else {
         memset(sums, 0, unit.tokens * sizeof *sums);
-        for (size_t column = 0; column < step->columns; column += STRIP) add_strip(&unit, column, sums);
+        for (size_t column = 0; column < op->columns; column += STRIP) add_strip(&unit, column, sums);
     }
     // The constant lets the compiler store whole vectors.
     if (unit.row_gap == 1) store_sums(&unit, sums, 1);
     else store_sums(&unit, sums, unit.row_gap);
 }
 
-EXPORT void multiply(const Multiply *step) {
-    size_t groups = parts(step->tokens, TOKEN_GROUP);
-    run_parallel(multiply_unit, step, groups * units_per_group(step), step->threads);
+EXPORT void matmul(const MatmulOp *op) {
+    size_t groups = ceil_div(op->tokens, TOKEN_GROUP);
+    run_parallel(matmul_unit, op, groups * units_per_group(op), op->threads);
 }

@@ -1,12 +1,12 @@
-// What the attention kernels share. The compiler is given HEADS, KV_HEADS and HEAD_SIZE.
+// What the attention kernels share. HEADS, KV_HEADS and HEAD_SIZE are compile-time macros.
 #pragma once
 #include "common.cuh"
 
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QUERY_WIDTH = HEADS * HEAD_SIZE, KV_WIDTH = KV_HEADS * HEAD_SIZE;
 
-// Where a pass's tokens stand. It lives in device memory, so that one graph serves every position.
-struct Placing {
+// A batch's positions and mask. They are in device memory, so that one CUDA graph serves every pass.
+struct BatchInfo {
     int start;       // the cache row of the first token
     int mask_width;  // 0 without a mask
     // Then each token's position, and then each token's row of the mask, in whole words of bits.
@@ -15,16 +15,16 @@ struct Placing {
 };
 
 // The cache rows that one token sees.
-struct View {
+struct KvView {
     int open;  // it sees all the rows before this one
     int end;   // and none from this one on
     const int* mask;
 
-    __device__ View(const Placing* placing, int tokens, int token) {
-        const int width = placing->mask_width;
-        end = placing->start + (width ? tokens : token + 1);
+    __device__ KvView(const BatchInfo* batch, int tokens, int token) {
+        const int width = batch->mask_width;
+        end = batch->start + (width ? tokens : token + 1);
         open = end - width;
-        mask = placing->positions() + tokens + token * divide_up(width, 32);
+        mask = batch->positions() + tokens + token * divide_up(width, 32);
     }
 
     __device__ bool sees(int row) const {
@@ -32,15 +32,15 @@ struct View {
     }
 };
 
-// A row of KV_WIDTH halves for each position, in each of the two.
-struct Cache {
+// Each has a row of KV_WIDTH F16 values for each position.
+struct KvCache {
     u16* keys;
     u16* values;
 };
 
-struct Attention {
-    Cache cache;
-    const Placing* placing;
-    float* queries;  // scaled, so that a score is the logarithm to base 2 of its weight
+struct AttentionParams {
+    KvCache cache;
+    const BatchInfo* batch;
+    float* queries;  // scaled by log2(e) / sqrt(HEAD_SIZE), so that the softmax can use exp2
     int tokens;
 };

@@ -1,4 +1,4 @@
-"""The arguments of the kernels, field for field as in csrc/steps.h and csrc/machine.c."""
+"""The arguments of the kernels, field for field as in csrc/ops.h and csrc/machine.c."""
 
 import ctypes
 from collections.abc import Sequence
@@ -22,31 +22,31 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 _ROWS = _fields(c_size_t, "threads tokens columns")
 
 
-class Step(Structure):
+class Op(Structure):
     """One call of a kernel. It holds addresses, so whoever makes it keeps the memory alive."""
 
     function: ClassVar[str]
 
     def run(self, library: ctypes.CDLL) -> None:
-        getattr(library, self.function)(ctypes.addressof(self))
+        getattr(library, self.function)(ctypes.byref(self))
 
 
-class Quantize(Step):
+class QuantizeOp(Op):
     function = "quantize"
     _fields_ = _ROWS + _fields(c_void_p, "x out")
 
 
-class RmsNorm(Step):
+class RmsNormOp(Op):
     function = "rms_norm"
     _fields_ = _ROWS + _fields(c_void_p, "x weight out") + _fields(c_float, "epsilon")
 
 
-class Swiglu(Step):
+class SwigluOp(Op):
     function = "swiglu"
     _fields_ = _ROWS + _fields(c_void_p, "gate_up out")
 
 
-class AddBias(Step):
+class AddBiasOp(Op):
     function = "add_bias"
     _fields_ = _ROWS + _fields(c_void_p, "x bias")
 
@@ -55,8 +55,8 @@ class _WeightRows(Structure):
     _fields_ = _fields(c_void_p, "blocks") + _fields(c_size_t, "ggml_id rows first_output")
 
 
-class Multiply(Step):
-    function = "multiply"
+class MatmulOp(Op):
+    function = "matmul"
     _fields_ = (
         _ROWS
         + _fields(c_void_p, "x quantized")
@@ -72,15 +72,11 @@ class Multiply(Step):
                 raise ValueError(f"{part} does not take {self.columns} columns to {out_columns}")
         self.one_stream = prefers_one_stream()
         self.weight_count = len(weights)
-        self.weights = (_WeightRows * len(weights))(
-            *[
-                _WeightRows(part.address, part.format.ggml_id, part.rows, part.first_output)
-                for part in weights
-            ]
-        )
+        parts = [(part.address, part.format.ggml_id, part.rows, part.first_output) for part in weights]
+        self.weights = (_WeightRows * len(parts))(*(_WeightRows(*part) for part in parts))
 
 
-class Pass(Structure):
+class BatchInputs(Structure):
     _fields_ = (
         _fields(c_size_t, "start")
         + _fields(c_void_p, "mask")
@@ -89,16 +85,16 @@ class Pass(Structure):
     )
 
 
-class Attention(Step):
+class AttentionOp(Op):
     function = "attention"
     _fields_ = (
         _fields(c_size_t, "threads tokens heads kv_heads head_size cache_rows value_width rope_halves")
-        + _fields(c_void_p, "this_pass qkv bias query_norm key_norm keys values scores out")
+        + _fields(c_void_p, "batch qkv bias query_norm key_norm keys values scores out")
         + _fields(c_float, "epsilon")
     )
 
 
-class ReadMemory(Step):
+class ReadMemoryOp(Op):
     function = "read_memory"
     _fields_ = (
         _fields(c_size_t, "threads")
@@ -108,22 +104,22 @@ class ReadMemory(Step):
 
 
 class _Call(Structure):
-    _fields_ = _fields(c_void_p, "operation step")
+    _fields_ = _fields(c_void_p, "function op")
 
 
 class Recording:
-    """Steps that run one after another in a single call."""
+    """Operations that run in order in one call to C, as a CUDA graph does on the GPU."""
 
-    def __init__(self, library: ctypes.CDLL, steps: Sequence[Step]) -> None:
+    def __init__(self, library: ctypes.CDLL, ops: Sequence[Op]) -> None:
         self._library = library
-        self._steps = steps
-        self._calls = (_Call * len(steps))()
-        for call, step in zip(self._calls, steps, strict=True):
-            call.operation = ctypes.cast(getattr(library, step.function), c_void_p)
-            call.step = ctypes.addressof(step)
+        self._ops = ops
+        self._calls = (_Call * len(ops))()
+        for call, op in zip(self._calls, ops, strict=True):
+            call.function = ctypes.cast(getattr(library, op.function), c_void_p)
+            call.op = ctypes.addressof(op)
 
     def run(self) -> None:
-        self._library.replay(self._calls, len(self._steps))
+        self._library.replay(self._calls, len(self._ops))
 
 
 def quantized_bytes(tokens: int, columns: int) -> int:

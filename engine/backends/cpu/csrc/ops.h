@@ -1,35 +1,35 @@
-// The operations that Python calls. Each takes one structure, mirrored field for field in steps.py.
+// The operations that Python calls. Each takes one structure, mirrored field for field in ops.py.
 // Matrices are float32 and row-major, with a row for each token.
 #pragma once
 
 #include "formats.h"
 
-_Static_assert(sizeof(QuantizedStrip) == 416, "steps.py allocates this much for each");
+_Static_assert(sizeof(QuantizedStrip) == 416, "ops.py allocates this much for each");
 
 typedef struct {
     size_t threads, tokens, columns;
     const float *x;
     QuantizedStrip *out;  // [strip][token]
-} Quantize;
+} QuantizeOp;
 
 typedef struct {
     size_t threads, tokens, columns;
     const float *x, *weight;
     float *out;
     float epsilon;
-} RmsNorm;
+} RmsNormOp;
 
 typedef struct {
     size_t threads, tokens, columns;
     const float *gate_up;
     float *out;
-} Swiglu;
+} SwigluOp;
 
 typedef struct {
     size_t threads, tokens, columns;
     float *x;
     const float *bias;
-} AddBias;
+} AddBiasOp;
 
 typedef struct {
     const uint8_t *blocks;
@@ -44,16 +44,16 @@ typedef struct {
     size_t weight_count;
     float *out;
     size_t out_stride, add;
-    size_t one_stream;  // the order of reads, which changes no result: see band_rows in multiply.c
-} Multiply;
+    size_t one_stream;  // the order of reads, which changes no result: see band_rows in matmul.c
+} MatmulOp;
 
-// What differs between two passes that make the same calls. `Batch` in base.py explains the mask.
+// What changes between two replays of a recorded pass. `Batch` in base.py explains the mask.
 typedef struct {
     size_t start;
     const uint8_t *mask;  // [token][mask_width], or NULL
     size_t mask_width;
     const float *cosines, *sines;  // [token][head_size / 2]
-} Pass;
+} BatchInputs;
 
 #define KEY_TILE 64
 #define QUERY_TILE 4
@@ -63,7 +63,7 @@ typedef struct {
     size_t cache_rows;  // a multiple of KEY_TILE
     size_t value_width;  // the head size, rounded up to whole vectors
     size_t rope_halves;
-    const Pass *this_pass;
+    const BatchInputs *batch;
     float *qkv;
     const float *bias, *query_norm, *key_norm;  // or NULL
     uint16_t *keys;  // [kv_head][cache_rows / KEY_TILE][head_size][KEY_TILE]
@@ -71,6 +71,6 @@ typedef struct {
     float *scores;  // scratch, [thread][QUERY_TILE][cache_rows]
     float *out;
     float epsilon;
-} Attention;
+} AttentionOp;
 
 void normalize(const float *x, const float *weight, size_t count, float epsilon, float *out);

@@ -7,48 +7,46 @@ from typing import NamedTuple
 
 from ntbench.engine.backends.base import AttentionConfig
 
-_RECIPE = struct.Struct("PPiiif")
+_LAZY_OPERAND = struct.Struct("PPiiif")
 
 
-class Matrix(NamedTuple):
+class CudaMatrix(NamedTuple):
     address: int
     rows: int
     columns: int
 
 
-class LayerCache(NamedTuple):
+class CudaKvCache(NamedTuple):
     config: AttentionConfig
     keys: int
     values: int
 
 
-class Step(IntEnum):
+class FusedOp(IntEnum):
     COPY = 0
     RMS_NORM = 1
     SWIGLU = 2
 
 
 @dataclass(slots=True)
-class Operand:
-    """How to compute an operand, as `Recipe` in kernels/recipe.cuh."""
+class LazyOperand:
+    """A matmul's input with its RMSNorm or SwiGLU still to be applied, as in kernels/operand.cuh."""
 
-    step: Step
-    source: Matrix
+    op: FusedOp
+    source: CudaMatrix
     factors: int
     columns: int
     epsilon: float = 0.0
-    has_floats: bool = False  # whether `Scratch.floats` holds it
-    has_halves: bool = False  # whether `Scratch.halves` holds it
+    has_f32: bool = False  # whether `Scratch.operand_f32` holds it
+    has_f16: bool = False  # whether `Scratch.operand_f16` holds it
 
     @property
     def tokens(self) -> int:
         return self.source.rows
 
     def packed(self) -> bytes:
-        source = self.source
-        return _RECIPE.pack(
-            source.address, self.factors, self.step, source.columns, self.columns, self.epsilon
-        )
+        values, pitch = self.source.address, self.source.columns
+        return _LAZY_OPERAND.pack(values, self.factors, self.op, pitch, self.columns, self.epsilon)
 
-    def reads(self, matrix: Matrix) -> bool:
+    def reads(self, matrix: CudaMatrix) -> bool:
         return 0 <= self.source.address - matrix.address < 4 * matrix.rows * matrix.columns

@@ -1,41 +1,40 @@
-// Attention in plain float32, a warp for each head of each token: the reference for the tensor cores.
-#include "heads.cuh"
+// Attention in F32 with an online softmax, one warp per head and token: the reference for flash attention.
+#include "attention.cuh"
 
 constexpr int LANE_ELEMENTS = divide_up(HEAD_SIZE, WARP);
 
 struct Arguments {
-    Attention attention;
+    AttentionParams attention;
     float* out;
 };
 
-extern "C" __global__ void __launch_bounds__(WARP) attend_floats(Arguments arguments) {
-    const Attention& attention = arguments.attention;
+extern "C" __global__ void __launch_bounds__(WARP) attention_f32(Arguments arguments) {
+    const AttentionParams& attention = arguments.attention;
     const int token = blockIdx.y, head = blockIdx.x;
     const u64 query = u64(token) * QUERY_WIDTH + head * HEAD_SIZE;
     auto each_element = [&](auto use) {
         UNROLL for (int i = 0; i < LANE_ELEMENTS; i++)
             if (i * WARP + threadIdx.x < HEAD_SIZE) use(i, i * WARP + threadIdx.x);
     };
-    let_next_kernel_start();
-    await_earlier_kernels();
+    pdl_launch_dependents();
+    pdl_wait();
 
-    const View view(attention.placing, attention.tokens, token);
+    const KvView view(attention.batch, attention.tokens, token);
     float peak = -1e30f, total = 0, sums[LANE_ELEMENTS] = {};
     for (int row = 0; row < view.end; row++) {
         if (!view.sees(row)) continue;
         const u64 cached = u64(row) * KV_WIDTH + head / GROUP * HEAD_SIZE;
         float score = 0;
         each_element([&](int, int element) {
-            score +=
-                attention.queries[query + element] * half_to_float(attention.cache.keys[cached + element]);
+            score += attention.queries[query + element] * f16_to_f32(attention.cache.keys[cached + element]);
         });
-        score = lane_sum(score);
-        const float new_peak = fmaxf(peak, score), fade = exp2f(peak - new_peak),
+        score = warp_sum(score);
+        const float new_peak = fmaxf(peak, score), rescale = exp2f(peak - new_peak),
                     weight = exp2f(score - new_peak);
         each_element([&](int i, int element) {
-            sums[i] = sums[i] * fade + weight * half_to_float(attention.cache.values[cached + element]);
+            sums[i] = sums[i] * rescale + weight * f16_to_f32(attention.cache.values[cached + element]);
         });
-        peak = new_peak, total = total * fade + weight;
+        peak = new_peak, total = total * rescale + weight;
     }
     each_element([&](int i, int element) { arguments.out[query + element] = sums[i] / total; });
 }

@@ -1,0 +1,64 @@
+// Computes a lazy operand, one block per token: in F32, or with TO_F16 in F16 for the GEMM.
+#include "operand.cuh"
+
+constexpr int THREADS = 1024;
+constexpr int GEMM_K_STEP = 128;
+
+struct Arguments {
+    LazyOperand input;
+    void* out;
+    float* token_scales;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) prepare_operand(Arguments arguments) {
+    __shared__ float warp_squares[WARP], warp_peaks[WARP];
+    pdl_launch_dependents();
+    pdl_wait();
+    const int token = blockIdx.x, lane = threadIdx.x % WARP;
+    const LazyOperand input = arguments.input.of_token(token);
+
+    // Calls `use` on each element, loading several at a time so that their latencies overlap.
+    auto each_element = [&](int columns, auto use) {
+        constexpr int AT_ONCE = 8;
+        for (int first = threadIdx.x; first < columns; first += AT_ONCE * THREADS) {
+            float values[AT_ONCE], factors[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int column = first + i * THREADS;
+                values[i] = column < input.columns ? input.values[column] : 0;
+                factors[i] = column < input.columns ? input.factors[column] : 0;
+            }
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int column = first + i * THREADS;
+                if (column < columns) use(column, values[i], input.combine(values[i], factors[i]));
+            }
+        }
+    };
+
+    float squares = 0, peak = 0;
+    if (TO_F16 || input.op == RMS_NORM) {
+        each_element(input.columns, [&](int, float value, float element) {
+            squares += value * value;
+            peak = fmaxf(peak, fabsf(element));
+        });
+        squares = warp_sum(squares), peak = warp_max(peak);
+        if (lane == 0) warp_squares[threadIdx.x / WARP] = squares, warp_peaks[threadIdx.x / WARP] = peak;
+        __syncthreads();
+        squares = warp_sum(warp_squares[lane]), peak = warp_max(warp_peaks[lane]);
+    }
+    const float inv_rms = input.inv_rms(squares);
+
+    if (TO_F16) {
+        // Real models' activations overflow F16, so each token's largest magnitude is scaled to 2^14.
+        const float scale = fmaxf(peak, 1e-30f) / 16384, inverse = 1 / scale;
+        const int padded = divide_up(input.columns, GEMM_K_STEP) * GEMM_K_STEP;
+        u16* out = static_cast<u16*>(arguments.out) + u64(token) * padded;
+        each_element(padded, [&](int column, float, float element) {
+            out[column] = f32_to_f16(element * inverse);
+        });
+        if (threadIdx.x == 0) arguments.token_scales[token] = scale * inv_rms;
+    } else {
+        float* out = static_cast<float*>(arguments.out) + u64(token) * input.columns;
+        each_element(input.columns,
+                     [&](int column, float, float element) { out[column] = element * inv_rms; });
+    }
+}
