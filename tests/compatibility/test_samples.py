@@ -1,0 +1,21 @@
+"""Each stored format has a sample, which the tests of its folder open. A new version gets a new sample."""
+
+import hashlib
+
+import pytest
+
+from tests.compatibility.surface import TESTS
+
+SHA256 = {
+    "reports/result-v1.json": "519eae7d0b2fdb388ab259225816b10c96a91cd39e70da16beb5dd278f9f2dc3",
+    "profiles/samples/version1.yaml": "2a95f76233b33cadac7de54a3070114f7581ff8608be95dbffb8671d92037b7f",
+    "engine/staging/layout-v1.tar.xz": "f64285ce9c9251194ea9ebee159cb4ce7a802106cad375baa21052d2b8352203",
+    "hostprep/samples/bind-v1.json": "65bf6e5cb4ff4187be17aee33259b6e5c788b204e9e81e6524bc9ec72793ebe1",
+    "hostprep/samples/setup-v1.json": "5f3f95537bcf91ddf47d6c451081278376116cf80bee75a1fe719a03d8565d1d",
+    "hostprep/samples/snapshot-v1.json": "0191d378cb5ed2b30e7a75b7c51d4893008dccffdec85df2e3b5c4b4ab5ed734",
+}
+
+
+@pytest.mark.parametrize("sample", SHA256)
+def test_a_frozen_sample_is_as_27df052_left_it(sample):
+    assert hashlib.sha256((TESTS / sample).read_bytes()).hexdigest() == SHA256[sample]
