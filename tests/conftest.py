@@ -6,6 +6,11 @@ import sys
 import pytest
 from hypothesis import settings
 
+from ntbench.engine.models import open_model
+from tests.engine.convert.fake_hub import hub  # noqa: F401 - a fixture
+from tests.models import smollm2, tiny_model
+
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 # A shell starts background jobs with SIGINT ignored, and the commands that we interrupt would inherit that.
@@ -38,3 +43,13 @@ def ntbench():
         return finished
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return open_model(tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", layers=8))
+
+
+@pytest.fixture(scope="session")
+def real():
+    return open_model(smollm2())

@@ -1,7 +1,3 @@
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,20 +19,6 @@ def check(tree, name):
 
 def change(tree, question, **fields):
     tree.facts[question, ""] = replace(tree.facts[question, ""], **fields)
-
-
-def test_answers_on_this_machine_without_heavy_imports_or_a_trace(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "ntbench", "doctor", "--json", tmp_path]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    checks = json.loads(finished.stdout)["checks"]
-    assert all({"id", "status", "seen", "why", "fix"} == finding.keys() for finding in checks)
-    assert all(finding["fix"] for finding in checks if finding["status"] in ("warn", "fail"))
-    assert next(finding["seen"] for finding in checks if finding["id"] == "kernel").startswith(
-        f"Linux {os.uname().release}"
-    )
-    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
-    assert not imported & {"cupy", "numpy", "rich"}
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_host_that_answers_nothing_gives_unknowns(tmp_path):

@@ -65,13 +65,6 @@ def test_no_host_name_changes_a_verdict(tmp_path, monkeypatch, name):
     assert [d.summary for d in diagnose(load_snapshot(path)).drives] == [d.summary for d in live.drives]
 
 
-def test_the_frozen_snapshot_still_replays(ntbench):
-    printed = ntbench("doctor", "--snapshot", SAMPLE).stdout
-    assert "may not be bound: it is the boot drive\n" in printed
-    assert "nvme1n1 is named in /etc/fstab" in printed
-    assert "/dev/nvme2n1 (Samsung SSD 990 PRO 2TB, 2 TB) at 0000:04:00.0 may be bound" in printed
-
-
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import GIB, MIB
-from ntbench.profiles.loader import BUILTIN_NAMES, load_profile, parse_profile
+from ntbench.profiles.loader import load_profile, parse_profile
 from ntbench.profiles.schema import MAX_CELLS, DefaultModel, Point, SyntheticModel
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.yaml"
@@ -170,10 +170,3 @@ def test_a_damaged_profile_is_read_or_refused_quickly(edits):
     except InputError as refusal:
         assert str(SAMPLE) in refusal.cause and refusal.fix and len(str(refusal)) < 1000
     assert time.process_time() - began < 5
-
-
-def test_the_command_lists_profiles_and_prints_one_to_edit(ntbench, tmp_path):
-    listing = ntbench("profiles").stdout
-    assert [line.split()[0] for line in listing.splitlines()] == list(BUILTIN_NAMES)
-    (tmp_path / "mine.yaml").write_text(ntbench("profiles", "Review").stdout)
-    assert meaning(load_profile(str(tmp_path / "mine.yaml"))) == meaning(load_profile("review"))

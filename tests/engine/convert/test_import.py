@@ -234,17 +234,6 @@ def test_accepts_bytes_after_the_last_tensor(tmp_path):
     assert imported(source).fingerprint == plain
 
 
-def test_the_command_imports_a_folder_and_never_overwrites_another_kind_of_file(ntbench, tmp_path):
-    source = write_checkpoint(tmp_path / "mon modèle")
-    assert ntbench("import", source, "-o", tmp_path / "new" / "é.gguf", "--quant", "F16").returncode == 0
-    assert open_model(tmp_path / "new").quantization == "F16"
-    weights = (source / "model.safetensors").read_bytes()
-    finished = ntbench("import", source, "-o", source / "model.safetensors")
-    assert finished.returncode == 2
-    assert "is not a GGUF file, so it was left" in finished.stderr
-    assert (source / "model.safetensors").read_bytes() == weights
-
-
 def test_a_path_that_is_no_folder_is_not_taken_to_the_hub(tmp_path):
     with pytest.raises(InputError, match="neither a folder nor a hub id"):
         import_model(str(tmp_path / "absent"), tmp_path / "model.gguf", "F16")

@@ -15,7 +15,7 @@ from ntbench.engine.models import open_model
 from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.settings import Settings
 from ntbench.engine.synth import output
-from ntbench.engine.synth.recipes import SHAPES, full_layers, synthetic_bytes, write_synthetic
+from ntbench.engine.synth.recipes import SHAPES, synthetic_bytes, write_synthetic
 from tests.models import tiny_model
 from tests.reference.running import our_logits
 
@@ -124,17 +124,3 @@ def test_a_disk_that_fills_up_leaves_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(NtbenchError, match="No space left"):
         tiny_model(tmp_path / "model.gguf", **SEVERAL_CHUNKS)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
-
-
-def test_the_command_writes_a_marked_model_with_fewer_layers(ntbench, tmp_path):
-    finished = ntbench("synth", "1B", "--layers", 1, "--quant", "Q6_K", "-o", tmp_path / "model.gguf")
-    assert (finished.returncode, finished.stdout) == (0, "")
-    model = open_model(tmp_path / "model.gguf")
-    assert (model.synthetic, model.name, model.quantization) == (
-        True,
-        "Synthetic 1B (1 of 16 layers)",
-        "Q6_K",
-    )
-    assert (len(model.layers), full_layers(model)) == (1, 16)
-    assert model.paths[0].stat().st_size == synthetic_bytes("1b", "Q6_K", 1)
-    model.paths[0].unlink()

@@ -3,14 +3,15 @@ from typer.testing import CliRunner
 
 from ntbench.cli import app
 from ntbench.common.errors import InputError
+from ntbench.reports.storage import save_result
 from tests.reports.made_up import bare_cell, result_of
 
 
 @pytest.fixture
-def report(saved, tmp_path, monkeypatch):
+def report(tmp_path, monkeypatch):
     """Runs `ntbench report` beside two saved runs, a and b."""
     for name in "ab":
-        saved(result_of(bare_cell("direct", tiered=False)), name)
+        save_result(result_of(bare_cell("direct", tiered=False)), tmp_path / name / "result.json")
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: CliRunner().invoke(app, ["report", *arguments], catch_exceptions=False)
 

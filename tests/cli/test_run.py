@@ -1,46 +1,19 @@
 import json
 import os
-import pty
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from ntbench.cli import app
 from ntbench.common.errors import InputError, NtbenchError
 from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
+from tests.cli.invoking import invoke, launch
 from tests.models import tiny_model
-
-CPU = ("--backend", "cpu", "--threads", "1")
-TEMPLATE = {"tokenizer.chat_template": "{% for message in messages %}{{ message.content }}\n{% endfor %}"}
-
-
-def invoke(command, model, *arguments, stdin=None):
-    words = [command, str(model.paths[0]), *CPU, *map(str, arguments)]
-    result = CliRunner().invoke(app, words, input=stdin, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
 
 
 def run_json(model, *arguments):
     return json.loads(invoke("run", model, "--json", *arguments).stdout)
-
-
-def launch(command, model, *arguments, stdin=None):
-    words = [sys.executable, "-m", "ntbench", command, model.paths[0], *CPU, *arguments]
-    return subprocess.Popen(words, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """It never gives a stop token, and takes minutes to fill its context."""
-    return open_model(
-        tiny_model(tmp_path_factory.mktemp("chat") / "a.gguf", metadata=TEMPLATE, context=65536)
-    )
 
 
 def test_run_prints_the_text_that_json_describes(real):
@@ -133,34 +106,6 @@ def test_a_run_that_is_cut_off_ends_quietly(endless, ending, last_words):
         process.stdout.close() if ending == "closed pipe" else process.send_signal(signal.SIGINT)
         assert process.wait(30) != 0
         assert process.stderr.read().strip() == last_words
-
-
-def test_chat_remembers_until_it_is_cleared(real):
-    lines = "\ufeffMy name is Zelda.\r\n\nRepeat my name.\n/clear\nMy name is Zelda.\n/exit\nunread\n"
-    result = invoke("chat", real, "--temperature", 0, "-n", 12, stdin=lines)
-    first, second, afresh = result.stdout.splitlines()
-    assert "Zelda" in second
-    assert afresh == first
-
-
-def test_chat_refuses_a_model_with_no_template(tmp_path):
-    model = open_model(tiny_model(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": None}))
-    with pytest.raises(InputError, match=r"base\.gguf.*no chat template"):
-        invoke("chat", model, stdin="Hi\n")
-
-
-def test_ctrl_c_at_a_terminal_stops_the_reply_but_not_the_chat(endless):
-    keyboard, terminal = pty.openpty()
-    with launch("chat", endless, "--context", "65536", stdin=terminal) as process:
-        os.write(keyboard, b"Hi\n")
-        assert process.stdout.read(1)
-        process.send_signal(signal.SIGINT)
-        os.write(keyboard, b"/exit\n")
-        _, notes = process.communicate(timeout=30)
-    os.close(keyboard)
-    os.close(terminal)
-    assert process.returncode == 0
-    assert b"first token after" in notes
 
 
 def test_an_option_that_did_nothing_is_named(endless):

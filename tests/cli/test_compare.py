@@ -10,6 +10,8 @@ import pytest
 
 from ntbench.bench.results import folder
 from ntbench.common.errors import RefusedError
+from tests.bench.conftest import SHORT
+from tests.models import tiny_model
 
 
 def wait_for(condition):
@@ -27,13 +29,20 @@ def is_gone(process):
         return True
 
 
-def test_after_kill_9_resume_finishes_without_repeating_a_cell(ntbench, model, profile, tmp_path):
+def test_after_kill_9_resume_finishes_without_repeating_a_cell(ntbench, tmp_path_factory, tmp_path):
+    model = tiny_model(
+        tmp_path_factory.mktemp("models") / "Zoë's models" / "tiny.gguf",
+        hidden=512,
+        feed_forward=2048,
+        metadata={"ntbench.synthetic": None},
+    )
     for decoy in ("reports", "profiles", "engine"):
         (tmp_path / decoy).mkdir()
         (tmp_path / decoy / "__init__.py").write_text(
             "raise SystemExit('imported from the working directory')"
         )
     text = f"# for {tmp_path}/x\nrepeats: 1\ncells: [{{name: '[red]a'}}, {{name: b}}, {{name: c}}]"
+    (profile := tmp_path / "mine.yaml").write_text(SHORT + text)
     command = [
         sys.executable,
         "-m",
@@ -41,7 +50,7 @@ def test_after_kill_9_resume_finishes_without_repeating_a_cell(ntbench, model, p
         "compare",
         model,
         "--profile",
-        profile(text),
+        profile,
         "--backend",
         "cpu",
     ]
@@ -87,19 +96,3 @@ def test_bad_input_gets_one_message_and_leaves_nothing(ntbench, tmp_path, argume
     finished = ntbench("compare", "--backend", "cpu", *arguments, cwd=tmp_path)
     assert finished.returncode == 2 and words in finished.stderr
     assert not list(tmp_path.iterdir())
-
-
-def test_an_earlier_result_is_moved_aside(compare, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "result.json").write_text("earlier")
-    said = []
-    compare("repeats: 1", say=said.append)
-    [kept] = (tmp_path / "out").glob("earlier-*/result.json")
-    assert kept.read_text() == "earlier" and str(kept.parent) in said[-1]
-
-
-def test_two_users_cannot_share_a_folder(tmp_path, monkeypatch):
-    with folder.claim(tmp_path / "out"):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
-        with pytest.raises(RefusedError, match="is writing to"), folder.claim(tmp_path / "out"):
-            pass

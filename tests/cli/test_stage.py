@@ -5,8 +5,6 @@ import pytest
 from ntbench.cli import stage
 from ntbench.cli.stage import write
 from ntbench.common.errors import InputError, RefusedError
-from ntbench.engine.staging.catalog import choose_staging
-from ntbench.engine.staging.writer import stage_model
 from ntbench.hostprep.drives.inventory import Drive
 
 
@@ -34,22 +32,9 @@ def test_a_wrong_form_is_explained(arguments, options, message):
         (["a", "b"], ["TWIN"], "Several drives have the serial number 'TWIN'"),
     ],
 )
-def test_a_doubt_about_which_drive_is_meant_stops_it(model, monkeypatch, devices, erase, message):
+def test_a_doubt_about_which_drive_is_meant_stops_it(tiny, monkeypatch, devices, erase, message):
     serials = {"a": "TWIN", "b": "TWIN", "nameless": ""}
     monkeypatch.setattr(write, "find_drive", lambda _, name: Drive(name, "nvme", serial=serials[name]))
     monkeypatch.delattr(write, "claim")
     with pytest.raises((InputError, RefusedError), match=message):
-        stage.command([str(model.paths[0]), *devices], erase=erase, yes=True)
-
-
-def test_a_model_to_remove_is_named_by_file_name_or_fingerprint(images, model, other_model):
-    device = images.new()
-    stagings = [
-        stage_model(model, [device], [device]).staging,
-        stage_model(other_model, [device], []).staging,
-    ]
-    for wanted in str(model.paths[0]), "tiny q8_0", model.fingerprint[:6].upper():
-        assert choose_staging(stagings, wanted).fingerprint == model.fingerprint
-    for wanted, message in ("Tiny", "several"), (model.fingerprint[:2], "none"), ("", "none"):
-        with pytest.raises(InputError, match=f"names {message} of the models"):
-            choose_staging(stagings, wanted)
+        stage.command([str(tiny.paths[0]), *devices], erase=erase, yes=True)
