@@ -10,7 +10,6 @@ from ntbench.engine.models import open_model
 from tests.engine.convert.fake_hub import hub  # noqa: F401 - a fixture
 from tests.models import smollm2, tiny_model
 
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 # A shell starts background jobs with SIGINT ignored, and the commands that we interrupt would inherit that.

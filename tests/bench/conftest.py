@@ -4,6 +4,8 @@ from ntbench.bench import comparison
 from ntbench.bench.request import Request
 from ntbench.bench.workers import jobs
 from ntbench.bench.workers.pool import Workers
+from ntbench.common.progress import silent
+from ntbench.reports import page
 from tests.models import tiny_model
 
 SHORT = "tokens: 8\nprompt_tokens: 8\n"
@@ -28,15 +30,26 @@ def profile(tmp_path):
 @pytest.fixture
 def compare(model, profile, tmp_path, monkeypatch):
     """Compares in this process, with real workers and no page. `rigged` is a module that they load first."""
-    monkeypatch.setattr(comparison, "_write_report", lambda outcome, progress: None)
+    monkeypatch.setattr(page, "write_report", lambda *_: None)
 
-    def run(text, *, rigged=None, resume=False, time_limit_s=None, say=lambda message: None, **request):
+    def run(
+        text,
+        *,
+        rigged=None,
+        resume=False,
+        time_limit_s=None,
+        say=lambda message: None,
+        progress=silent,
+        **request,
+    ):
         preload = ["tests.bench.short_probes", *filter(None, [rigged]), jobs.__name__]
         monkeypatch.setattr(comparison, "Workers", lambda _, timeout_s: Workers(preload, timeout_s))
         asked = Request(
             **{"models": (model,), "profile": profile(text), "backend": "cpu", "threads": 1} | request
         )
-        return comparison.compare(asked, tmp_path / "out", resume=resume, time_limit_s=time_limit_s, say=say)
+        return comparison.compare(
+            asked, tmp_path / "out", resume=resume, time_limit_s=time_limit_s, say=say, progress=progress
+        )
 
     return run
 

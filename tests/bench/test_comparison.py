@@ -1,10 +1,13 @@
+import json
 import mmap
+import re
+import time
 from dataclasses import replace
 
 import pynvml
 import pytest
 
-from ntbench.bench import comparison, runner
+from ntbench.bench import comparison
 from ntbench.common.errors import InputError, MismatchError, NtbenchError
 from ntbench.common.sizes import GIB
 from ntbench.engine.planning import machine
@@ -68,13 +71,13 @@ cells:
     assert [step.cause for step in steps] == ["I/O path", "I/O path", "tiering", "quantization", "layer skip"]
 
 
-def test_repeats_are_interleaved_and_every_other_round_runs_backwards(compare, monkeypatch):
-    order, repeat = [], runner.Runner._repeat
-    monkeypatch.setattr(
-        runner.Runner, "_repeat", lambda self, slot: (order.append(slot.cell.name), repeat(self, slot))
+def test_repeats_are_interleaved_and_every_other_round_runs_backwards(compare):
+    tasks = []
+    outcome = compare(
+        "repeats: 3\ncells: [{name: a}, {name: b}]", progress=lambda task, *_: tasks.append(task)
     )
-    outcome = compare("repeats: 3\ncells: [{name: a}, {name: b}]")
-    assert order == list("abbaab")
+    repeats = dict.fromkeys(re.findall(r"^(\w), repeat (\d) of 3", "\n".join(tasks), re.MULTILINE))
+    assert list(map("".join, repeats)) == ["a1", "b1", "b2", "a2", "a3", "b3"]
     assert [len(cell.decode_tokens_per_s.samples) for cell in outcome.result.cells] == [3, 3]
 
 
@@ -114,14 +117,14 @@ def test_resume_adds_the_nvme_cell_after_bind_and_keeps_the_rest(compare):
     assert load_result(after.folder) == after.result
 
 
-def test_the_time_limit_keeps_what_was_measured(compare, monkeypatch):
-    repeat = runner.Runner._repeat
+def test_the_time_limit_keeps_what_was_measured(compare, monkeypatch, tmp_path):
+    """The clock jumps past the limit once the first repeat is saved."""
+    clock, saved = time.perf_counter, tmp_path / "out" / "result.json"
 
-    def use_up_the_time(self, slot):
-        repeat(self, slot)
-        self._rig.workers.deadline_s = 0
+    def has_a_repeat():
+        return saved.exists() and bool(json.loads(saved.read_text())["cells"][0]["decode_tokens_per_s"])
 
-    monkeypatch.setattr(runner.Runner, "_repeat", use_up_the_time)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 600 * has_a_repeat())
     outcome = compare("repeats: 3\ncells: [{name: a}, {name: b}]", time_limit_s=600)
     outcome.check()
     first, second = outcome.result.cells
@@ -153,7 +156,7 @@ def test_on_a_gpu_there_are_three_tiers_an_offload_and_sensors(compare, monkeypa
         "repeats: 1\nvram: 24G\n"
         "cells: [{placement: resident}, {placement: tiered, offload: [stream, cpu, auto]}]",
         backend="cuda",
-        rigged="tests.bench.emulated_card",
+        rigged="tests.bench.with_fake_gpu",
     )
     outcome.check()
     resident, tiered, offloaded, split = outcome.result.cells

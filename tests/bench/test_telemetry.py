@@ -99,7 +99,7 @@ def test_a_disturbed_repeat_is_flagged(changes, expected):
     assert kinds(sample(**changes)) == expected
 
 
-def test_a_rate_above_the_drives_link_is_flagged():
+def test_a_bandwidth_above_the_drives_pcie_link_is_flagged():
     drive = DriveRecord(name="d", link_limit_bytes_per_s=1.5e9)
     assert kinds(sample(), Recorder(None, [drive], ())) == ["Faster than the drive's link"]
     assert kinds(sample(), Recorder(None, [drive, drive], ())) == []

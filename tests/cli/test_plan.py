@@ -18,7 +18,7 @@ def test_plan_prints_tiers_that_add_up_and_a_prediction_under_the_roofline(ntben
     assert 0 < plan["predicted_tokens_per_s"] <= plan["roofline_tokens_per_s"]
 
 
-def test_a_plan_for_a_card_that_is_not_here_says_that_its_rates_are_assumed(ntbench, path, monkeypatch):
+def test_a_plan_for_a_card_that_is_not_here_says_that_its_bandwidths_are_assumed(ntbench, path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     printed = ntbench("plan", path, "--vram", "24 GB", "--ram", "999T").stdout
     assert "assumed" in printed

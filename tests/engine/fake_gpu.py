@@ -74,7 +74,7 @@ class FakeGpu(Device):
         def open_gpu():
             yield self
 
-        monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("emulated", 80 * GIB, 13, 32e9, 900e9))
+        monkeypatch.setattr(machine, "find_gpu", lambda: machine.Gpu("Fake GPU", 80 * GIB, 13, 32e9, 900e9))
         monkeypatch.setattr(machine, "require_cupy", lambda gpu: None)
         for module in (assembly, probes):
             monkeypatch.setattr(module, "open_gpu", open_gpu)

@@ -66,7 +66,7 @@ def test_tells_a_missing_gpu_from_a_missing_driver(tree):
 @pytest.mark.parametrize(
     ("slot", "status", "reached"), [((16, 16), "pass", "4.0 x16"), ((8, 8), "warn", "3.0 x8")]
 )
-def test_judges_a_gpus_link_by_its_slot_not_by_its_idle_speed(tree, slot, status, reached):
+def test_judges_a_gpus_pcie_link_by_its_slot_not_by_its_idle_speed(tree, slot, status, reached):
     tree.pci("0000:00:01.0", BRIDGE, best=slot)
     tree.pci(RTX_3090.address, DISPLAY, ("0000:00:01.0",), best=(16, 16), now=(2.5, slot[1]))
     finding = check(tree, "gpu_link")

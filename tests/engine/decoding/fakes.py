@@ -26,7 +26,8 @@ class TableModel:
         return list(tokens)
 
     def new_cache(self):
-        return [None] * self.workload.context
+        self.cache = [None] * self.workload.context
+        return self.cache
 
     def forward(self, tokens, batch, cache, outputs, sublayers, observe):
         start, end = batch.start, batch.start + len(tokens)

@@ -59,7 +59,7 @@ def test_no_draft_tree_or_shortage_of_room_changes_the_tokens(
     draft = {"model": blurred(**sizes), "self": SequenceDraft(model, ()), "lookup": LookupDraft()}[kind]
     tokens = flat(generate(model, PROMPT, count, sampling, stop, speculate(draft, size)))
     assert tokens == flat(generate(table_sequence(), PROMPT, count, sampling, stop))
-    assert model.tokens == model._cache[: len(model.tokens)] == (PROMPT + tokens)[:-1]
+    assert model.tokens == model.transformer.cache[: len(model.tokens)] == (PROMPT + tokens)[:-1]
 
 
 def chance_of(tokens, sampling):

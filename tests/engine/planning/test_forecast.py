@@ -18,7 +18,7 @@ def model(monkeypatch, tmp_path):
     return open_model(tiny_model(tmp_path / "tiny.gguf"))
 
 
-def test_measured_rates_take_the_place_of_the_rating_until_they_are_damaged(model, tmp_path):
+def test_measured_bandwidths_take_the_place_of_the_rating_until_they_are_damaged(model, tmp_path):
     estimated = make_forecast(model, Settings(), measure=False)
     assert "estimated" in estimated.notes[-1]
     measured = make_forecast(model, Settings(), measure=True)
@@ -40,7 +40,7 @@ def test_measured_rates_take_the_place_of_the_rating_until_they_are_damaged(mode
     ],
     ids=["beside the GPU", "streamed", "all in VRAM", "CPU alone"],
 )
-def test_a_prediction_is_a_best_case_only_if_the_cpu_multiplies_beside_the_gpu(model, settings, best_case):
+def test_a_prediction_is_a_best_case_only_if_the_cpu_runs_matmuls_beside_the_gpu(model, settings, best_case):
     assert (
         any("best case" in note for note in make_forecast(model, settings, measure=False).notes) == best_case
     )

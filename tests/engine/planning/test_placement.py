@@ -90,7 +90,7 @@ def test_weights_fill_88_percent_of_a_24_gib_card():
     assert plan.pieces[-1].tier == "vram"
 
 
-def test_the_drive_and_the_link_never_wait_longer_than_a_ring_lasts():
+def test_the_drive_and_pcie_never_wait_longer_than_a_ring_lasts():
     plan = plan_70b(ram="10G")
     streamed = [piece for piece in plan.pieces if piece.tier != "vram"]
     stretches = [
@@ -100,14 +100,14 @@ def test_the_drive_and_the_link_never_wait_longer_than_a_ring_lasts():
     assert max(stretches) < plan.host_ring_bytes
 
 
-def test_a_skipped_blocks_memory_goes_to_others():
+def test_a_skipped_sublayers_memory_goes_to_others():
     skipped = frozenset(seventy_b().sublayers[40:80])
     full, shorter = plan_70b(), plan_70b(skipped=skipped)
     assert shorter.tier_bytes("vram") > full.tier_bytes("vram")  # their KV caches are freed too
     assert shorter.pass_bytes == full.pass_bytes - sum(map(seventy_b().sublayer_bytes, skipped))
 
 
-def test_auto_offload_lets_the_cpu_and_the_link_finish_together():
+def test_auto_offload_lets_the_cpu_and_pcie_finish_together():
     stages = plan_70b(offload="auto").roofline(BANDWIDTHS).stage_s
     assert stages["ram"] == pytest.approx(stages["link"], rel=0.02)
     assert plan_70b(offload="cpu").traffic.link == 0

@@ -23,6 +23,6 @@ def images(tmp_path):
 
 
 @pytest.fixture
-def rates(monkeypatch):
+def bandwidths(monkeypatch):
     """Stands in for the second of measuring: the first drive is three times as fast as the others."""
     monkeypatch.setattr(writer, "measure_bandwidths", lambda volumes, _: [3e9] + [1e9] * (len(volumes) - 1))

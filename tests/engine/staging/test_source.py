@@ -39,7 +39,7 @@ def staged_copy(images, model, attach, tmp_path):
 
 
 @pytest.mark.parametrize("drives", [1, 3])
-def test_reads_bring_the_bytes_of_the_file(images, model, other_model, rates, attach, drives):
+def test_reads_bring_the_bytes_of_the_file(images, model, other_model, bandwidths, attach, drives):
     devices = [images.new(str(number), 16 * MIB) for number in range(drives)]
     stage_model(other_model, devices[:1], devices[:1])
     stage_model(model, devices, devices[1:])
@@ -68,7 +68,7 @@ def test_another_file_of_the_same_name_is_refused(staged_copy, other_model):
         open_staged(other_model, HostBuffer(MIB))
 
 
-def test_a_missing_stripe_is_named(images, model, rates, attach):
+def test_a_missing_stripe_is_named(images, model, bandwidths, attach):
     devices = [images.new("a"), images.new("b")]
     stage_model(model, devices, devices)
     attach(devices[1])

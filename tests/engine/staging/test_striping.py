@@ -9,10 +9,10 @@ PAGE = 4096
 BANDWIDTHS = st.lists(st.floats(1e8, 15e9), min_size=1, max_size=4)
 
 
-@given(pages=st.integers(1, 400), rates=BANDWIDTHS, data=st.data())
-def test_ranges_match_striping_page_by_page(pages, rates, data):
-    shares = shares_for(pages * PAGE, rates)
-    starts = [GIB * drive for drive in range(len(rates))]
+@given(pages=st.integers(1, 400), bandwidths=BANDWIDTHS, data=st.data())
+def test_ranges_match_striping_page_by_page(pages, bandwidths, data):
+    shares = shares_for(pages * PAGE, bandwidths)
+    starts = [GIB * drive for drive in range(len(bandwidths))]
     dealt, ends = [], list(starts)
     while len(dealt) < pages:
         for drive, share in enumerate(shares):
@@ -30,8 +30,8 @@ def test_ranges_match_striping_page_by_page(pages, rates, data):
     assert found == {page * PAGE: dealt[first + page] for page in range(count)}
 
 
-@given(rates=BANDWIDTHS)
-def test_shares_of_a_large_model_follow_the_rates(rates):
-    shares = shares_for(40 * GIB, rates)
-    for share, rate in zip(shares, rates, strict=True):
-        assert share / sum(shares) == pytest.approx(rate / sum(rates), abs=0.005)
+@given(bandwidths=BANDWIDTHS)
+def test_shares_of_a_large_model_follow_the_bandwidths(bandwidths):
+    shares = shares_for(40 * GIB, bandwidths)
+    for share, bandwidth in zip(shares, bandwidths, strict=True):
+        assert share / sum(shares) == pytest.approx(bandwidth / sum(bandwidths), abs=0.005)

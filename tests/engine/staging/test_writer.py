@@ -52,7 +52,7 @@ def test_every_tensor_of_the_file_is_staged(tmp_path, architecture):
     assert staged == sorted(tensor.name for tensor in gguf.GGUFReader(path).tensors)
 
 
-def test_a_tensor_longer_than_a_chunk_is_staged_whole(images, model, rates, monkeypatch):
+def test_a_tensor_longer_than_a_chunk_is_staged_whole(images, model, bandwidths, monkeypatch):
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 8192)
     devices = [images.new("a"), images.new("b")]
     stage_model(model, devices, devices)
@@ -114,7 +114,7 @@ def test_staging_again_replaces_the_earlier_copy(images, model):
     assert whole_models(device) == {model.fingerprint}
 
 
-def test_drives_are_filled_in_proportion_to_their_rates(images, model, rates):
+def test_drives_are_filled_in_proportion_to_their_bandwidths(images, model, bandwidths):
     devices = [images.new("fast"), images.new("slow", block_bytes=4096)]
     fast, slow = (part.end - part.start for part in stage_model(model, devices, devices).parts)
     assert fast / slow == pytest.approx(3, rel=0.15)
@@ -194,7 +194,7 @@ def killed_at_write(number, patch, *, torn):
 
 
 @pytest.mark.parametrize("torn", [False, True])
-def test_a_kill_at_any_write_leaves_earlier_models_whole(images, model, other_model, rates, torn):
+def test_a_kill_at_any_write_leaves_earlier_models_whole(images, model, other_model, bandwidths, torn):
     """The model is staged a second time, so its earlier copy must last until the new one is whole."""
     for number in count():
         devices = [images.new("a", 16 * MIB), images.new("b", 16 * MIB)]

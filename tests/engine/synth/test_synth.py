@@ -39,7 +39,7 @@ def greedy_tokens(path, count=24):
 @pytest.mark.parametrize(
     ("size", "parameters"), [("1b", 1_235_814_400), ("8b", 8_030_261_248), ("70b", 70_553_706_496)]
 )
-def test_the_shapes_have_the_parameters_of_llama_3(size, parameters):
+def test_the_presets_have_the_parameters_of_llama_3(size, parameters):
     tensors = tensor_shapes(replace(SHAPES[size], rope_factors=()))
     assert sum(rows * columns for rows, columns in tensors.values()) == parameters
 

@@ -1,4 +1,4 @@
-"""Loaded by the tests' workers: they find the emulated GPU."""
+"""Loaded by the tests' workers: they find the fake GPU."""
 
 import pytest
 
