@@ -1,12 +1,15 @@
+import inspect
 import os
 import signal
 import subprocess
 import sys
 
+import huggingface_hub.constants  # noqa: F401 - it must read HF_HUB_OFFLINE before a test sets that
 import pytest
 from hypothesis import settings
 
 from ntbench.engine.models import open_model
+from tests import needs
 from tests.engine.convert.fake_hub import hub  # noqa: F401 - a fixture
 from tests.models import smollm2, tiny_model
 
@@ -16,9 +19,30 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+SLOW_FOLDERS = {"benchmarks", "guest"}
+SMOLLM2_FIXTURES = {"real", "real_f16", "smollm2"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """The guests take longest, so they start first."""
-    items.sort(key=lambda item: item.path.parent.name != "guest")
+    for item in items:
+        calls_smollm2 = "smollm2" in inspect.unwrap(item.function).__code__.co_names
+        if calls_smollm2 or SMOLLM2_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("network")
+            item.add_marker("slow")
+        elif item.path.parent.name in SLOW_FOLDERS:
+            item.add_marker("slow")
+    items.sort(key=lambda item: item.path.parent.name != "guest")  # they take longest, so they start first
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Without the `network` marker, neither a test nor a command that it runs can download a model."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("network"):
+            patch.setattr(needs, "unmarked_test", item.nodeid)
+            patch.setenv("HF_HUB_OFFLINE", "1")
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -38,9 +38,14 @@ def tiny_model(
     return Path(path)
 
 
-@cache
 def smollm2(quant="q8_0"):
     """SmolLM2-135M-Instruct, imported once into the test run's own cache. Do not change the file."""
+    needs.network()
+    return _imported(quant)
+
+
+@cache
+def _imported(quant):
     path = cache_folder() / "tests" / f"smollm2-135m-{quant.lower()}.gguf"
     try:
         import_model(HUB_ID, path, quant.upper())

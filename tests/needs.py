@@ -1,10 +1,17 @@
-"""What to do when a test's outside tool is missing."""
+"""What to do when a test's outside tool is missing, or it reaches for the network unmarked."""
 
 import os
 import shutil
 import subprocess
 
 import pytest
+
+unmarked_test = None  # the running test's id, unless it has the `network` marker
+
+
+def network():
+    if unmarked_test:
+        pytest.fail(f"{unmarked_test} uses the real model: mark it with @pytest.mark.network", pytrace=False)
 
 
 def missing(reason):
