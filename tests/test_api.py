@@ -19,6 +19,7 @@ def test_every_exported_name_exists_and_none_loads_before_its_use():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"ram": "1M", "source": "mmap"}, {"draft": "lookup"}])
 def test_generate_gives_the_command_lines_tokens(ntbench, model, options):
     printed = json.loads(ntbench("run", model, "-p", "Hello", "-n", 6, "--backend", "cpu", "--json").stdout)

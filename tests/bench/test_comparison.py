@@ -26,6 +26,7 @@ def kinds(cell):
     return {warning.partition(":")[0] for warning in cell.warnings}
 
 
+@pytest.mark.slow
 def test_a_matrix_gives_equal_tokens_proven_reads_and_priced_losses(compare, model, tmp_path):
     smaller = tiny_model(
         tmp_path / "q4.gguf", "q4_0", hidden=512, feed_forward=2048, metadata={"ntbench.synthetic": None}
@@ -81,6 +82,7 @@ def test_repeats_are_interleaved_and_every_other_round_runs_backwards(compare):
     assert [len(cell.decode_tokens_per_s.samples) for cell in outcome.result.cells] == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_cell_that_the_page_cache_serves_is_flagged(compare, model):
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as held:
         assert held[:]  # pages that another process has mapped cannot be evicted
@@ -98,6 +100,7 @@ def test_a_dead_cell_is_recorded_and_wrong_tokens_fail_loudly_once_saved(compare
         outcome.check()
 
 
+@pytest.mark.slow
 def test_resume_adds_the_nvme_cell_after_bind_and_keeps_the_rest(compare):
     before = compare(STREAMED + "source: [direct, nvme]")
     after = compare(STREAMED + "source: [direct, nvme]", resume=True, rigged="tests.bench.bound_drive")
@@ -147,6 +150,7 @@ def test_a_budget_too_small_for_any_cell_is_refused_and_leaves_nothing(compare, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_on_a_gpu_there_are_three_tiers_an_offload_and_sensors(compare, monkeypatch):
     FakeGpu().install(monkeypatch)
     gpu = replace(machine.find_gpu(), pci_address=fake_nvml.ADDRESS)

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from ntbench.engine.models import open_model
 
 ASK_FOR_DEFAULT = """
@@ -30,6 +32,7 @@ def test_runs_at_once_share_one_download_and_a_damaged_import_is_made_again(hub)
     assert ask_for_default(hub)[0].fingerprint == model.fingerprint
 
 
+@pytest.mark.slow
 def test_without_the_hub_a_synthetic_model_stands_in_until_it_is_back(hub):
     hub.status = 503
     stand_in, note = ask_for_default(hub)

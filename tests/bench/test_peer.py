@@ -4,6 +4,7 @@ from ntbench.common.errors import UnavailableError
 from tests import needs
 
 
+@pytest.mark.slow
 def test_llama_bench_gives_a_row_with_its_build_and_instruction_set(compare):
     needs.program("llama-bench")
     [row] = compare("repeats: 2", peer="llama.cpp").result.peers

@@ -29,6 +29,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_after_kill_9_resume_finishes_without_repeating_a_cell(ntbench, tmp_path_factory, tmp_path):
     model = tiny_model(
         tmp_path_factory.mktemp("models") / "Zoë's models" / "tiny.gguf",
@@ -83,6 +84,7 @@ def test_after_kill_9_resume_finishes_without_repeating_a_cell(ntbench, tmp_path
         assert str(tmp_path.parent) not in published and "s models" not in published
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

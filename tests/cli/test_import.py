@@ -17,6 +17,7 @@ def test_the_command_imports_a_folder_and_never_overwrites_another_kind_of_file(
     assert (source / "model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.slow
 def test_a_damaged_download_is_never_imported_and_does_not_stick(ntbench, hub, tmp_path):
     hub.damaged_downloads = 2
     command = ("import", "owner/model", "-o", tmp_path / "model.gguf")
@@ -27,6 +28,7 @@ def test_a_damaged_download_is_never_imported_and_does_not_stick(ntbench, hub, t
     assert ntbench(*command, env=hub.environment).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "code", "words"),
     [(404, "RepoNotFound", "neither a folder nor"), (403, "GatedRepo", "gated model")],

@@ -35,6 +35,7 @@ def compiler():
     return compiler
 
 
+@pytest.mark.slow
 @each_card
 def test_every_kernel_compiles(compiler, card):
     """Each card takes a fifth of the formats: only ptx.cuh depends on the architecture."""

@@ -91,6 +91,7 @@ def apply_twice_and_undo(tree, check):
     assert not undo_setup(tree.root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CONFIGURATIONS)
 def test_the_real_grub_mkconfig_reads_what_we_meant_and_undo_is_exact(tmp_path, case):
     files, expected = CONFIGURATIONS[case]
@@ -217,6 +218,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", LOADERS)
 def test_undo_repairs_an_apply_that_was_killed_at_any_step(tmp_path, loader):
     tree = LOADERS[loader](tmp_path)

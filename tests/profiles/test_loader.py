@@ -158,6 +158,7 @@ _SPLINTERS = st.sampled_from(
 )  # fmt: skip
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, 620), st.integers(0, 12), _SPLINTERS | st.text()), max_size=4))
 def test_a_damaged_profile_is_read_or_refused_quickly(edits):

@@ -12,6 +12,8 @@ from ntbench.engine.synth.recipes import SHAPES, synthesize
 from tests.models import smollm2, tiny_model
 from tests.reference.running import llama, llama_perplexity, our_logits, our_perplexity
 
+pytestmark = pytest.mark.slow
+
 # A recipe of llama-quantize, and the type that it must bring into play.
 RECIPES = {name: name for name in FORMATS if name not in ("F32", "Q3_K", "Q4_K", "Q5_K")} | {
     "Q3_K_M": "Q3_K",

@@ -15,6 +15,8 @@ from ntbench.engine.tokenizer.vocabulary import PREFIX, TokenType
 from tests.models import smollm2, tiny_model
 from tests.reference.running import llama_tokens
 
+pytestmark = pytest.mark.slow
+
 SEPARATOR = "<|endoftext|>"  # no token reaches across a special one, so one run checks every string
 WORDS = (
     "the", "The", "THE", "lighthouse", "keeper", "unbelievable", "camelCase", "snake_case", "Zyzzyva", "I'm",

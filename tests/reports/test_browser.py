@@ -12,6 +12,8 @@ from ntbench.reports.storage import load_result
 from tests import needs
 from tests.reports.made_up import HOSTILE
 
+pytestmark = pytest.mark.slow
+
 CHART_TEXT = """() => [...document.querySelectorAll("svg text")].filter(text => text.getClientRects().length)
     .map(text => {
         const box = text.getBoundingClientRect(), frame = text.ownerSVGElement.getBoundingClientRect();

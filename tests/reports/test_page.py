@@ -39,6 +39,7 @@ def test_charts_take_every_colour_from_the_page(three_tiers_page):
     assert len({light for light, _dark in LIGHT_AND_DARK.values()}) == len(LIGHT_AND_DARK)
 
 
+@pytest.mark.slow
 def test_no_id_is_used_twice(three_tiers_page, hostile_page):
     for page in (three_tiers_page, hostile_page):
         ids = re.findall(r' id="([^"]*)"', page)

@@ -205,6 +205,7 @@ def read_or_refused(path, text, render):
         assert render([result])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(list(places_in(json.loads(TEXT)))), st.sampled_from(ODD_VALUES))
 def test_any_odd_value_is_refused_or_reported(path, place, value):
@@ -219,6 +220,7 @@ def test_any_cut_or_splice_is_refused_or_reported(path, start, length, patch):
     read_or_refused(path, content[:start] + patch + content[start + length :], as_markdown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extreme", [0, 1e-12, 1e18])
 def test_extreme_figures_can_be_drawn(three_tiers, extreme):
     def replaced(value, key=""):

@@ -1,6 +1,7 @@
 """What the kernels' rounding does to whole models."""
 
 import numpy as np
+import pytest
 
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.evaluation.texts import builtin_text
@@ -14,6 +15,7 @@ def all_logits(sequence, tokens):
     return sequence.forward(sequence.transformer.embed(tokens), outputs=len(tokens))
 
 
+@pytest.mark.slow
 def test_logits_are_the_same_one_by_one_and_in_a_batch(instruction_set, tmp_path):
     model, tokens = open_model(tiny_model(tmp_path / "tiny.gguf", "q4_k_m")), list(range(100, 170))
     with open_engine(model, Settings(backend="cpu")) as engine:

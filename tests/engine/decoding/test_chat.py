@@ -56,6 +56,7 @@ def test_templates_get_the_helpers_that_transformers_gives_them():
     assert template.render(source, {}) == '{"a": "é<"}4'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -92,12 +92,14 @@ def deviation_from_the_distribution(draws=2000, length=3):
     return (sum((got - count) ** 2 / count for got, count in cells) - freedom) / math.sqrt(2 * freedom)
 
 
+@pytest.mark.slow
 def test_sampling_with_a_draft_keeps_the_distribution():
     deviation = deviation_from_the_distribution()
     print(f"chi-squared is {deviation:.1f} standard deviations from its mean")
     assert deviation < 3
 
 
+@pytest.mark.slow
 def test_the_distribution_test_catches_a_lenient_acceptance_rule(monkeypatch):
     def lenient(tree, logits, certain, sampling):
         """Takes the first guess whenever the model finds it plausible."""

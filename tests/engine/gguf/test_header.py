@@ -169,6 +169,7 @@ ODD_VALUES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("tokenizer", ["gpt2", "llama"])
 def test_any_value_under_any_key_gives_a_model_or_a_message(tmp_path, tokenizer):

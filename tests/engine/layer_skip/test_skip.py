@@ -112,6 +112,7 @@ def test_an_impossible_skip_is_refused(tiny, asked, cause):
         choose_skipped(tiny, CPU, Skip(**asked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint_bytes", [2**19, 2**28])
 def test_trials_that_share_hidden_states_measure_what_a_fresh_one_does(tiny, monkeypatch, checkpoint_bytes):
     monkeypatch.setattr(trials, "_CHECKPOINT_BYTES", checkpoint_bytes)

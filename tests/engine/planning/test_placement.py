@@ -120,6 +120,7 @@ def test_a_draft_is_resident_and_takes_its_room_from_the_model():
     assert plans.model.tier_bytes("vram") < plan_70b().tier_bytes("vram") - plans.draft.pass_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vram", "ram", "memory"), [("1G", "48G", "vram"), ("24G", "1M", "ram"), (None, "1M", "ram")]
 )

@@ -193,6 +193,7 @@ def killed_at_write(number, patch, *, torn):
     patch.setattr(BlockDevice, "write_from", write)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torn", [False, True])
 def test_a_kill_at_any_write_leaves_earlier_models_whole(images, model, other_model, bandwidths, torn):
     """The model is staged a second time, so its earlier copy must last until the new one is whole."""

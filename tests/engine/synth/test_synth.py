@@ -55,6 +55,7 @@ def test_weights_of_every_type_are_centred_and_keep_the_size_of_their_input(tmp_
     assert abs(weights.mean()) < 0.02 * weights.std()
 
 
+@pytest.mark.slow
 def test_blocks_across_the_ends_of_chunks_are_tame_too(tmp_path):
     path = tiny_model(tmp_path / "model.gguf", **SEVERAL_CHUNKS)
     assert path.stat().st_size > 2 * output.CHUNK_BYTES
