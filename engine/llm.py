@@ -45,7 +45,7 @@ class GenerateOptions(TypedDict, total=False):
     top_p: float
     min_p: float
     repeat_penalty: float
-    seed: int
+    seed: int | None
 
 
 class LLM:
@@ -167,7 +167,7 @@ class LLM:
                 f"The prompt has {len(prompt_ids)} tokens, and fills the context of {self.context}.",
                 "Shorten it, or load the model with a larger `context` if the model allows one.",
             )
-        return self.passes(prompt_ids, max_tokens, Sampling(**sampling), ignore_stop)
+        return self.passes(prompt_ids, max_tokens, Sampling.seeded(**sampling), ignore_stop)
 
     def _collect(self, prompt_ids: list[int], options: GenerateOptions) -> Generation:
         self._check_open()

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from random import randrange
+from typing import TYPE_CHECKING, Any, Literal
 
 from ntbench.common.errors import InputError
 
@@ -83,6 +84,11 @@ class Sampling:
     min_p: float = 0.0
     repeat_penalty: float = 1.0
     seed: int = 0
+
+    @classmethod
+    def seeded(cls, seed: int | None = 0, **options: Any) -> "Sampling":
+        """A seed of None becomes a random one."""
+        return cls(**options, seed=randrange(2**31) if seed is None else seed)
 
     def __post_init__(self) -> None:
         for name, value, valid, wanted in (

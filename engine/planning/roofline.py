@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 Stage = Literal["drive", "link", "vram", "ram"]
 
 # What the CUDA kernels reach beside the card's bandwidth: a share of it, and a fixed cost for each
-# sublayer's small kernels. Both are fitted to the H100 figures in docs/performance.md.
+# sublayer's small kernels. Both were fitted on an H100; docs/performance.md has the error on an H200.
 _KERNEL_EFFICIENCY = 0.82
 _SUBLAYER_OVERHEAD_S = 5.5e-6
 

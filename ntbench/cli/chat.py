@@ -11,7 +11,7 @@ from ntbench.cli import options
 from ntbench.cli.options import value
 from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
-from ntbench.engine.settings import CHAT_CONTEXT
+from ntbench.engine.settings import CHAT_CONTEXT, Sampling
 
 
 @options.with_groups
@@ -30,7 +30,7 @@ def command(
     from ntbench.engine.models import open_model
     from ntbench.engine.tokenizer import Tokenizer
 
-    sampling, settings = sampling_options.checked(), options.settings(**vars(engine_options))
+    sampling, settings = Sampling.seeded(**vars(sampling_options)), options.settings(**vars(engine_options))
     model = open_model(model_path)
     tokenizer = Tokenizer(model)
     try:  # before the long load

@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from random import randrange
 from typing import Annotated, Any
 
 import typer
 
 from ntbench.arguments import make_settings
-from ntbench.engine.settings import BackendName, OffloadName, Sampling, Settings, SkipMethod, SourceName
+from ntbench.engine.settings import BackendName, OffloadName, Settings, SkipMethod, SourceName
 
 
 def value(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -46,9 +45,6 @@ class SamplingOptions:
     min_p: Annotated[float, value("P", "Drop tokens less than P times as likely as the likeliest.")] = 0.0
     repeat_penalty: Annotated[float, value("X", "Above 1, discourages the last 64 tokens.")] = 1.0
     seed: Annotated[int | None, value("N", "Repeats a sampled text. Default: a random one.")] = None
-
-    def checked(self) -> Sampling:
-        return Sampling(**vars(self) | {"seed": randrange(2**31) if self.seed is None else self.seed})
 
 
 @dataclass(frozen=True)

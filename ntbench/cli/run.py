@@ -11,6 +11,7 @@ from ntbench.cli.options import value
 from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
+from ntbench.engine.settings import Sampling
 
 if TYPE_CHECKING:
     from ntbench.engine.models import Model
@@ -34,7 +35,7 @@ def command(
     from ntbench.engine.models import open_model
     from ntbench.engine.tokenizer import Tokenizer
 
-    sampling, settings = sampling_options.checked(), options.settings(**vars(engine_options))
+    sampling, settings = Sampling.seeded(**vars(sampling_options)), options.settings(**vars(engine_options))
     text = _read_prompt(prompt, prompt_file)
     model = open_model(model_path)
     tokenizer = Tokenizer(model)

@@ -36,7 +36,8 @@ class Tally:
     def summary(self, tree_size: float | None) -> str:
         parts = [f"first token after {self.pass_s[0]:.2f} s"]
         if self.decode_tokens_per_s:
-            parts.append(f"{len(self.token_ids) - 1} more at {self.decode_tokens_per_s:.3g} tok/s")
+            speed = float(f"{self.decode_tokens_per_s:.3g}")
+            parts.append(f"{len(self.token_ids) - 1} more at {speed:g} tok/s")
             if tree_size:
                 parts.append(f"{self.tokens_per_pass:.1f} a pass from trees of {tree_size:.0f}")
         return f"[{', '.join(parts)}]"

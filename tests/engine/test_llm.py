@@ -65,6 +65,12 @@ def test_a_stream_gives_the_same_text_piece_by_piece(llm):
     )
 
 
+def test_no_seed_gives_another_text_each_time(llm):
+    assert (
+        len({llm.generate("Hello", max_tokens=20, temperature=5, seed=None).token_ids for _ in range(3)}) == 3
+    )
+
+
 def test_chat_continues_the_templates_text(llm):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     reply = llm.chat(messages, max_tokens=6)
