@@ -26,6 +26,7 @@ def test_a_plan_for_a_card_that_is_not_here_says_that_its_bandwidths_are_assumed
     assert "\x1b" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

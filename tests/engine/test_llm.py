@@ -25,7 +25,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def llm(path):
-    with ntbench.load(path, backend="cpu", context=200) as loaded:
+    with ntbench.load(path, backend="cpu", threads=1, context=200) as loaded:
         yield loaded
 
 
