@@ -36,6 +36,7 @@ def test_a_bad_argument_is_an_input_error(model, options):
         package.generate(model, **{"prompt": "Hello", **options})
 
 
+@pytest.mark.slow
 def test_a_comparison_can_be_loaded_and_reported_again(model, tmp_path):
     profile = tmp_path / "one.yaml"
     profile.write_text("repeats: 1\ntokens: 4\nplacement: resident\n")

@@ -111,6 +111,7 @@ def test_a_prompt_has_the_length_asked_for_or_is_refused(pair):
         prompt(5000)
 
 
+@pytest.mark.slow
 def test_synthetic_models_are_cut_to_the_disk_and_say_so(monkeypatch, tmp_path):
     written, notes = [], []
 

@@ -52,6 +52,7 @@ def test_a_failure_is_explained_and_the_next_job_runs(workers, job, words):
     assert workers.run(jobs.tell_pid)
 
 
+@pytest.mark.slow
 def test_a_slow_job_that_reports_progress_is_not_taken_for_hung(workers):
     assert workers.run(jobs.work_slowly) == "done"
 

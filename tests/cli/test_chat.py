@@ -24,6 +24,7 @@ def test_chat_refuses_a_model_with_no_template(tmp_path):
         invoke("chat", model, stdin="Hi\n")
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_a_terminal_stops_the_reply_but_not_the_chat(endless):
     keyboard, terminal = pty.openpty()
     with launch("chat", endless, "--context", "65536", stdin=terminal) as process:

@@ -99,6 +99,7 @@ def test_damaged_weights_are_an_error_not_text(tmp_path, extra):
         invoke("run", model, "-p", "a", *extra)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "last_words"), [("closed pipe", b""), ("Ctrl-C", b"Interrupted.")])
 def test_a_run_that_is_cut_off_ends_quietly(endless, ending, last_words):
     with launch("run", endless, "-p", "a", "-n", "60000", "--ram", "1M") as process:

@@ -45,7 +45,7 @@ def backend(request, monkeypatch):
 
 @pytest.mark.parametrize("placement", STREAMED)
 def test_every_source_and_placement_gives_the_same_bits(model, resident_logits, placement):
-    assert np.array_equal(logits_of(model, "cpu", **STREAMED[placement]), resident_logits)
+    assert np.array_equal(logits_of(model, "cpu", threads=1, **STREAMED[placement]), resident_logits)
 
 
 @pytest.mark.parametrize("slow_stream", ["upload", "compute"])
@@ -82,7 +82,7 @@ def test_a_skipped_sublayer_is_never_read(model, monkeypatch):
     monkeypatch.setattr(
         DirectSource, "start", lambda *arguments: extents.append(arguments[1]) or start(*arguments)
     )
-    logits = logits_of(model, "cpu", skipped=skipped, resident_share=0.5)
+    logits = logits_of(model, "cpu", threads=1, skipped=skipped, resident_share=0.5)
     assert extents
     assert not [
         tensor
@@ -90,7 +90,7 @@ def test_a_skipped_sublayer_is_never_read(model, monkeypatch):
         for extent in extents
         if 0 <= extent.offset - tensor.offset < tensor.size_bytes
     ]
-    assert np.array_equal(logits, logits_of(model, "cpu", skipped=skipped))
+    assert np.array_equal(logits, logits_of(model, "cpu", threads=1, skipped=skipped))
 
 
 def test_a_pass_that_breaks_off_does_not_spoil_the_next(model, resident_logits, backend):
@@ -98,7 +98,7 @@ def test_a_pass_that_breaks_off_does_not_spoil_the_next(model, resident_logits, 
         raise KeyboardInterrupt
 
     with open_engine(
-        model, Settings(backend=backend, context=64, batch=8, **STREAMED["three tiers"])
+        model, Settings(backend=backend, threads=1, context=64, batch=8, **STREAMED["three tiers"])
     ) as engine:
         with suppress(KeyboardInterrupt):
             engine.sequence.forward(engine.sequence.transformer.embed([1]), observe=interrupt)

@@ -231,6 +231,7 @@ def test_undo_repairs_an_apply_that_was_killed_at_any_step(tmp_path, loader):
     assert step > 8
 
 
+@pytest.mark.slow
 def test_an_undo_that_was_killed_at_any_step_can_be_finished_or_applied_over(tmp_path):
     tree = LOADERS["grub"](tmp_path)
     before = files_of(tree)

@@ -135,6 +135,7 @@ def test_keeps_bytes_that_are_not_utf8_and_drops_a_user_who_has_no_local_account
     assert load_snapshot(path).read("/etc/motd") == "caf\udce9 id1"
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_no_answer_in_a_snapshot_can_crash_doctor(data):
     snapshot = records.parse(Snapshot, SAMPLE.read_text(), version=1, what="sample", fix="")

@@ -51,6 +51,7 @@ def test_no_csv_field_is_a_formula(name, delimiter):
     assert rows_of(text)[0]["cell"].replace("'", "") == name.strip()
 
 
+@pytest.mark.slow
 def test_exported_charts_carry_their_labels_and_keep_hostile_names_as_text(tmp_path):
     model = Q6.model_copy(update={"name": "<script>=CMD() $x$", "synthetic": True})
     cells = [

@@ -29,6 +29,7 @@ def test_filters_keep_the_likeliest_tokens(limits, kept):
     assert set(np.flatnonzero(np.isfinite(row))) == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.5, 1, 2])
 def test_draws_along_one_text_follow_the_tempered_distribution(temperature):
     draws = [sample(LOGITS, range(length), Sampling(temperature)) for length in range(4000)]

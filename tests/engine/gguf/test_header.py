@@ -135,6 +135,7 @@ def sound(tmp_path_factory):
 EDGES = [struct.pack("<I", n) for n in (0, 1, 8, 9, 2**31, 2**32 - 1)] + [b"\xff" * 8]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data())
 def test_damaged_bytes_give_a_model_or_a_message(sound, data):

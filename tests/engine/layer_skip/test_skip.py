@@ -64,6 +64,7 @@ def test_fraction_and_threshold_take_the_layers_with_the_highest_cosines(tiny):
         assert choose_skipped(tiny, CPU, replace(skip, text=TEXT)) == whole_layers([first, second])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["cosine", "damage"])
 def test_a_second_choice_loads_nothing_unless_the_text_differs(tiny, cache, monkeypatch, method):
     skip = Skip(0.25, method=method, text=TEXT)

@@ -48,6 +48,7 @@ def test_the_70b_has_the_size_of_a_real_q4_k_m():
     assert synthetic_bytes("70b", "Q4_K_M") == pytest.approx(42.52e9, abs=0.01e9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_weights_of_every_type_are_centred_and_keep_the_size_of_their_input(tmp_path, name):
     weights = matrices(tiny_model(tmp_path / "model.gguf", name, layers=1))["blk.0.ffn_up.weight"]
@@ -95,6 +96,7 @@ def test_logits_keep_their_size_through_80_layers(tmp_path):
     assert 1.5 < logits.std() < 6
 
 
+@pytest.mark.slow
 def test_wrong_bytes_in_any_matrix_show_as_wrong_tokens(tmp_path):
     model = open_model(tiny_model(tmp_path / "model.gguf"))
     content, expected = model.paths[0].read_bytes(), greedy_tokens(model.paths[0])
