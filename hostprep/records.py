@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import cache
 from typing import Any, TypeVar
 
 from ntbench.common.errors import InputError
@@ -10,11 +11,18 @@ T = TypeVar("T")
 _FIELD_PROBLEMS = {"unexpected_keyword_argument": "has the unknown field", "missing": "lacks the field"}
 
 
+@cache
+def _adapter(shape: Any) -> Any:
+    from pydantic import TypeAdapter  # slow to import, and `doctor` seldom needs it
+
+    return TypeAdapter(list[shape], config={"extra": "forbid"})  # a bare dataclass takes no config
+
+
 def validate(shape: Any, value: Any, where: str = "the document") -> Any:
     """Convert parsed JSON to the type `shape`, or raise ValueError. No value is coerced."""
-    from pydantic import TypeAdapter, ValidationError  # slow to import, and `doctor` seldom needs it
+    from pydantic import ValidationError
 
-    adapter = TypeAdapter(list[shape], config={"extra": "forbid"})  # a bare dataclass takes no config
+    adapter = _adapter(shape)
     try:
         # Only pydantic's JSON mode is strict and still builds dataclasses. But it rejects the surrogates
         # that stand for a file's non-UTF-8 bytes, so it checks a copy that has none.

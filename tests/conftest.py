@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from ntbench.engine.models import open_model
+from ntbench.engine.planning import machine
 from tests import needs
 from tests.engine.convert.fake_hub import hub  # noqa: F401 - a fixture
 from tests.models import smollm2, tiny_model
@@ -52,6 +53,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{users_cache}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_core_for_each_worker():
+    """The kernels' threads spin while they wait, so parallel tests that all took every core would crawl."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr(machine, "usable_cores", lambda: 1)
         yield
 
 

@@ -2,11 +2,13 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from ntbench.common.staged_drive import MAGIC, PARTITION_START_BYTES
 from ntbench.hostprep import records
 from ntbench.hostprep.drives.claim import claim
+from ntbench.hostprep.drives.journal import Binding
 from tests.guest import agent
 
 PRELOAD = (
@@ -18,7 +20,8 @@ PRELOAD = (
     "ntbench.hostprep.doctor.snapshot",
     "ntbench.hostprep.doctor.description",
 )
-records.validate(int, 0)  # loads pydantic once: under emulation it would take seconds in every fork
+with suppress(ValueError):  # builds the validator once: under emulation it would take seconds in every fork
+    records.validate(Binding, {})
 
 
 def hold_open(path):
