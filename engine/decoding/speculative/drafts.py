@@ -100,7 +100,7 @@ class ModelDraft(SequenceDraft):
         self._shared = min(vocabulary, sequence.transformer.model.config.vocabulary)
 
     def read_prompt(self, prompt_ids: Sequence[int]) -> None:
-        self._catch_up(prompt_ids)
+        self.sequence.prefill(self._in_vocabulary(prompt_ids))
 
     def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
         logits = super()._logits(certain, nodes) if self._cached else self._catch_up(certain)[None]
@@ -109,9 +109,12 @@ class ModelDraft(SequenceDraft):
         return logits[:, : self._shared]
 
     def _catch_up(self, tokens: Sequence[int]) -> Floats:
-        logits = self.sequence.prefill([token if token < self._shared else 0 for token in tokens])
+        logits = self.sequence.extend(self._in_vocabulary(tokens[len(self.sequence.tokens) :]))
         self.sequence.truncate(len(tokens) - 1)  # the last is a tree's root, so its row counts as scratch
         return logits
+
+    def _in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        return [token if token < self._shared else 0 for token in tokens]
 
 
 def _likeliest(row: Floats) -> Guesses:
