@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from ntbench.common.errors import InputError
+from ntbench.common.text import not_text
 
 T = TypeVar("T")
 _FIELD_PROBLEMS = {"unexpected_keyword_argument": "has the unknown field", "missing": "lacks the field"}
@@ -62,9 +63,7 @@ def parse(shape: type[T], content: str | bytes, *, version: int, what: str, fix:
             )
         record: T = validate(shape, document)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        cause = f"Line {line} of the {what} is not {error.encoding.upper()} text."
-        raise InputError(cause, "Save the file as UTF-8.") from error
+        raise not_text(what, error) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"The {what} cannot be used: {error}.", fix) from error
     return record

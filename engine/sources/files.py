@@ -7,19 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ntbench.common.errors import InputError, NtbenchError
-from ntbench.common.files import opened
+from ntbench.common.files import changed_error, opened
 from ntbench.engine.gguf.tensor import Extent
 
 
 def kernel_read_bytes() -> int:
     """The bytes that this process has made the kernel fetch from a drive. Cache hits do not count."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
-
-
-def changed_error(name: object) -> NtbenchError:
-    return NtbenchError(
-        f"{name} changed or shrank while it was in use.", "Wait until nothing writes to it, then run again."
-    )
 
 
 def read_error(name: object, error: OSError) -> NtbenchError:

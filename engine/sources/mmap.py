@@ -15,11 +15,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from ntbench.common.files import changed_error
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.sources.base import Read
-from ntbench.engine.sources.files import ModelFiles, changed_error, read_error
+from ntbench.engine.sources.files import ModelFiles, read_error
 from ntbench.engine.sources.pool import PooledSource
 
 MADV_COLD = 20

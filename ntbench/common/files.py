@@ -31,6 +31,12 @@ def opened(path: Path, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def changed_error(name: object) -> NtbenchError:
+    return NtbenchError(
+        f"{name} changed or shrank while it was in use.", "Wait until nothing writes to it, then run again."
+    )
+
+
 def sync_folder(folder: Path) -> None:
     # Some network file systems cannot sync a folder.
     with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor, suppress(OSError):

@@ -34,12 +34,16 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        cause = f"Line {line} of the {what} {path} is not {error.encoding.upper()} text."
-        raise InputError(cause, "Save the file as UTF-8.") from error
+        raise not_text(f"{what} {path}", error) from error
     if "\0" in text:
         raise InputError(f"The {what} {path} is binary data, not text.", "Check that it is the right file.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_text(what: str, error: UnicodeDecodeError) -> InputError:
+    line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+    cause = f"Line {line} of the {what} is not {error.encoding.upper()} text."
+    return InputError(cause, "Save the file as UTF-8.")
 
 
 def printable(text: str, stand_in: str = "?", keep: str = "\n") -> str:

@@ -10,7 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from ntbench.bench.workers.disturbance import Disturbance, watch_machine
-from ntbench.common.errors import InputError, NtbenchError
+from ntbench.common.errors import InputError
+from ntbench.common.files import changed_error
 from ntbench.common.progress import Progress
 from ntbench.engine.llm import LLM, Span
 from ntbench.engine.models import Model, open_model
@@ -38,9 +39,7 @@ class ModelFile:
     def open(self) -> Model:
         model = open_model(self.path)
         if model.fingerprint != self.fingerprint:
-            raise NtbenchError(
-                f"{self.path} changed during the run.", "Wait until nothing writes to it, then run again."
-            )
+            raise changed_error(self.path)
         return model
 
 
