@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass, field
 
 from ntbench.common.progress import Progress, silent
+from ntbench.common.sizes import format_size
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HUGE_PAGE_BYTES, HostBuffer
 from ntbench.engine.models import Model
 from ntbench.engine.models.ops import Ops
 from ntbench.engine.models.transformer import Transformer
-from ntbench.engine.planning.budgets import make_plans, resolve
+from ntbench.engine.planning.budgets import leave_room_for_kv_cache, make_plans, resolve
 from ntbench.engine.planning.machine import open_gpu
 from ntbench.engine.planning.placement import Plan
 from ntbench.engine.planning.probes import offload_bandwidths
@@ -19,7 +20,7 @@ from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import STAGED_SOURCES, Settings, SourceName
 from ntbench.engine.sources.base import Source
-from ntbench.engine.sources.files import ModelFiles, kernel_read_bytes
+from ntbench.engine.sources.files import ModelFiles, kernel_read_bytes, ram_disk_warning
 from ntbench.engine.sources.registry import open_source
 from ntbench.engine.weights.cpu_offload import CpuOffload
 from ntbench.engine.weights.dense import DenseWeights, Stores
@@ -48,6 +49,18 @@ class Engine:
     def vram_held_bytes(self) -> int | None:
         return self._device.held_bytes() if self._device else None
 
+    def warnings(self) -> Iterator[str]:
+        """What makes this engine's speed unlike the hardware's. Each begins with its kind and a colon."""
+        if self._device and self._device.unpinned_bytes:
+            size = format_size(self._device.unpinned_bytes)
+            yield (
+                f"Unpinned memory: the driver would not pin {size} of RAM, so uploads from it are slower. "
+                "WSL2 may pin less than 1 GiB in all; on native Linux, give a smaller RAM budget."
+            )
+        reads_the_file = self._source and self.settings.source not in STAGED_SOURCES
+        if reads_the_file and (warning := ram_disk_warning(self.model.paths)):
+            yield warning
+
     def timeline(self) -> AbstractContextManager[list[Span]]:
         return self._timeline.record()
 
@@ -60,7 +73,7 @@ def open_engine(
     bandwidths: Bandwidths | None = None,
     progress: Progress = silent,
 ) -> Iterator[Engine]:
-    settings = resolve(settings)
+    settings = leave_room_for_kv_cache(model, resolve(settings), draft)
     with ExitStack() as stack:
         device = stack.enter_context(open_gpu()) if settings.backend == "cuda" else None
         if device and settings.offload == "auto" and bandwidths is None:
@@ -96,11 +109,12 @@ class _Assembly:
         settings = self.settings
         assert settings.threads
         files = self.stack.enter_context(closing(ModelFiles(model.paths)))
-        # Before the long load, so that a source that cannot work says so at once.
-        drive = self._open_drive(model, plan, files, timeline) if plan.host_ring_bytes else None
         workload = model.workload(settings.context, settings.batch, settings.exact)
         backend = self.device.backend(workload) if self.device else CpuBackend(workload, settings.threads)
         self.stack.callback(backend.close)
+        # Before the long load, so that a source that cannot work says so at once. After the back end,
+        # whose small buffer is the only one that must be pinned.
+        drive = self._open_drive(model, plan, files, timeline) if plan.host_ring_bytes else None
         addresses, table = self._fill_tiers(model, plan, files)
         pipeline = self._open_pipeline(plan, addresses, drive, timeline)
         stores = Stores(files, plan.pieces, plan.resident_tier, addresses, pipeline, timeline)
@@ -121,7 +135,7 @@ class _Assembly:
         )
 
     def _keep(self, memory: HostBuffer) -> None:
-        """Hold host memory until the engine closes, pinned if there is a GPU."""
+        """Hold host memory until the engine closes, pinned if there is a GPU that allows it."""
         self.stack.callback(lambda: memory)
         if self.device:
             self.stack.enter_context(self.device.pin(memory))

@@ -1,13 +1,27 @@
 """The interface to a GPU's memory, streams and events."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, Protocol
 
+from ntbench.common.errors import UnavailableError
+from ntbench.common.sizes import GIB
 from ntbench.engine.backends.base import Backend, Cache, Floats, Matrix, Operand, Vector, Workload
 from ntbench.engine.backends.memory import HostBuffer
 
 StreamName = Literal["upload", "compute"]
+PROBE_BYTES = 2 * GIB
+_OLDEST_CAPABILITY = 75
+
+
+def require_capability(capability: int) -> None:
+    """Refuse a card that is too old for the kernels. 86 stands for compute capability 8.6."""
+    if capability < _OLDEST_CAPABILITY:
+        raise UnavailableError(
+            f"The GPU has compute capability {capability / 10:.1f}, and ntbench needs 7.5.",
+            "Use a GeForce 16 or 20 or a later card, or --backend cpu.",
+        )
 
 
 class Event(Protocol):
@@ -35,6 +49,8 @@ class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
 class Device(ABC):
     """One GPU with two concurrent streams. Any thread may call any method."""
 
+    unpinned_bytes = 0  # what `pin` holds now that the driver refused
+
     @abstractmethod
     def backend(self, workload: Workload) -> DeviceBackend:  # type: ignore[type-arg]
         """A back end whose operations run on the compute stream."""
@@ -43,13 +59,27 @@ class Device(ABC):
     def allocate(self, size_bytes: int) -> AbstractContextManager[int]:
         """Exactly this much VRAM, by its address. Both streams are drained before it is freed."""
 
-    @abstractmethod
-    def pin(self, buffer: HostBuffer) -> AbstractContextManager[None]:
-        """Register host memory for uploads. Both streams are drained before it is released."""
+    @contextmanager
+    def pin(self, buffer: HostBuffer) -> Iterator[bool]:
+        """Hold host memory for uploads, and yield whether it is pinned. Both streams are drained at the end.
+
+        WSL2 may pin less than 1 GiB in all. Uploads from the rest still work, through a copy in the driver.
+        So pin the small buffers first.
+        """
+        pinned = self._register(buffer)
+        refused_bytes = 0 if pinned else buffer.size_bytes
+        self.unpinned_bytes += refused_bytes
+        try:
+            yield pinned
+        finally:
+            self.unpinned_bytes -= refused_bytes
+            self._drain()
+            if pinned:
+                self._unregister(buffer)
 
     @abstractmethod
     def upload(self, device_address: int, host_address: int, size_bytes: int) -> None:
-        """Queue a copy from pinned memory on the upload stream."""
+        """Queue a copy from memory that `pin` holds, on the upload stream."""
 
     @abstractmethod
     def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:
@@ -67,5 +97,16 @@ class Device(ABC):
         """All that this process holds in VRAM, the CUDA context included."""
 
     @abstractmethod
-    def measure_memory_bandwidth(self) -> float:
+    def measure_memory_bandwidth(self, most_bytes: int = PROBE_BYTES) -> float:
         """The GPU's memory bandwidth in bytes per second: the better of a plain read and a copy."""
+
+    @abstractmethod
+    def _register(self, buffer: HostBuffer) -> bool:
+        """Pin the memory, or return False if the driver refuses."""
+
+    @abstractmethod
+    def _unregister(self, buffer: HostBuffer) -> None: ...
+
+    @abstractmethod
+    def _drain(self) -> None:
+        """Wait for both streams."""

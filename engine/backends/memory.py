@@ -13,6 +13,15 @@ PAGE_BYTES = 4096
 HUGE_PAGE_BYTES = 2 * MIB
 
 
+def footprint_bytes(size_bytes: int) -> int:
+    """The most RAM that a `HostBuffer` of this size takes."""
+    return round_up(size_bytes, HUGE_PAGE_BYTES if _on_huge_pages(size_bytes) else PAGE_BYTES)
+
+
+def _on_huge_pages(size_bytes: int) -> bool:
+    return 2 * size_bytes >= HUGE_PAGE_BYTES
+
+
 class HostBuffer:
     """Zeroed anonymous memory that starts on a huge page, and is unmapped with its last reference.
 
@@ -29,7 +38,7 @@ class HostBuffer:
                 f"Cannot allocate {format_size(size_bytes)} of RAM: {error}.", "Give a smaller --ram."
             ) from error
         # Huge pages make direct reads several times faster; a forked child must not share pinned pages.
-        pages = mmap.MADV_HUGEPAGE if 2 * self.size_bytes >= HUGE_PAGE_BYTES else mmap.MADV_NOHUGEPAGE
+        pages = mmap.MADV_HUGEPAGE if _on_huge_pages(self.size_bytes) else mmap.MADV_NOHUGEPAGE
         for advice in (pages, mmap.MADV_DONTFORK):
             with suppress(OSError):
                 mapping.madvise(advice)

@@ -13,7 +13,7 @@ from ntbench.engine.planning.roofline import Bandwidths
 
 
 def _path(gpu: machine.Gpu) -> Path:
-    identity = f"{gpu.name} {gpu.pci_address} {gpu.rated_pcie_bytes_per_s}"
+    identity = f"{gpu.name} {gpu.pci_address}"
     return cache_folder() / "rates" / f"{zlib.crc32(identity.encode()):08x}.json"
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ntbench.common.errors import InputError
-from ntbench.common.sizes import MIB, format_size, round_up
+from ntbench.common.sizes import GIB, MIB, format_size, round_up
 from ntbench.engine.backends.cuda import sizes as cuda_sizes
+from ntbench.engine.backends.device import require_capability
+from ntbench.engine.backends.memory import footprint_bytes
 from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning import machine
 from ntbench.engine.planning.placement import Budget, Plan, place, resident_bytes, smallest_ring_bytes
@@ -14,6 +16,8 @@ from ntbench.engine.settings import Settings
 # The rest is left for Python, activations and the system: pinned memory cannot be swapped out.
 _USABLE_RAM_SHARE = 0.85
 _VRAM_MARGIN_BYTES = 128 * MIB
+# A compositor that cannot allocate a new window's buffers may crash.
+DESKTOP_MARGIN_BYTES = GIB
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ def resolve(settings: Settings) -> Settings:
     """Fill in the back end, threads and budgets. A budget is a bound, so it is cut to what is free."""
     gpu = None if settings.backend == "cpu" else machine.find_gpu()
     if gpu:
+        if gpu.capability:
+            require_capability(gpu.capability)
         machine.require_cupy(gpu)
     elif settings.backend == "cuda" or (settings.backend is None and settings.vram_bytes is not None):
         raise machine.no_gpu_error("--backend cuda" if settings.backend else "--vram")
@@ -39,12 +45,31 @@ def resolve(settings: Settings) -> Settings:
     )
 
 
+def leave_room_for_kv_cache(model: Model, settings: Settings, draft: Model | None = None) -> Settings:
+    """Cut a resolved RAM budget. On the CPU, the KV cache and the activations take RAM beside it."""
+    if settings.backend != "cpu":
+        return settings
+    sublayers = _running(model, settings)
+    needs = _working_ram(model, sublayers, settings)
+    weights = {"a ring": smallest_ring_bytes(model.reading_order(sublayers))}
+    if draft:
+        needs["the draft's KV cache"] = sum(_working_ram(draft, draft.sublayers, settings).values())
+        weights["the draft"] = resident_bytes(draft.reading_order(draft.sublayers))
+    usable_bytes = usable_ram_bytes()
+    if usable_bytes < sum((needs | weights).values()):
+        raise InputError(
+            f"Only {format_size(usable_bytes)} of RAM is usable, and a run needs {_list(needs | weights)}.",
+            "Give a smaller --context, or free some RAM.",
+        )
+    return replace(settings, ram_bytes=_at_most(settings.ram_bytes, usable_bytes - sum(needs.values())))
+
+
 def usable_ram_bytes() -> int:
     return int(_USABLE_RAM_SHARE * machine.free_ram_bytes())
 
 
 def usable_vram_bytes(gpu: machine.Gpu) -> int:
-    return max(0, gpu.free_bytes - _VRAM_MARGIN_BYTES)
+    return max(0, gpu.free_bytes - (DESKTOP_MARGIN_BYTES if gpu.has_desktop else _VRAM_MARGIN_BYTES))
 
 
 def vram_overhead_bytes(model: Model, settings: Settings) -> int:
@@ -59,7 +84,7 @@ def make_plans(
 ) -> Plans:
     """Plan for settings whose budgets are all given. A draft is wholly resident, and is served first."""
     assert settings.ram_bytes is not None
-    sublayers = tuple(sublayer for sublayer in model.sublayers if sublayer not in settings.skipped)
+    sublayers = _running(model, settings)
     ring_bytes = smallest_ring_bytes(model.reading_order(sublayers))
     draft_bytes = resident_bytes(draft.reading_order(draft.sublayers)) if draft else 0
     if settings.vram_bytes is None:
@@ -83,6 +108,10 @@ def make_plans(
     )
 
 
+def _running(model: Model, settings: Settings) -> tuple[Sublayer, ...]:
+    return tuple(sublayer for sublayer in model.sublayers if sublayer not in settings.skipped)
+
+
 def _at_most(wanted_bytes: int | None, free_bytes: int) -> int:
     return free_bytes if wanted_bytes is None else min(wanted_bytes, free_bytes)
 
@@ -98,12 +127,30 @@ def _working_vram(model: Model, sublayers: tuple[Sublayer, ...], settings: Setti
     }
 
 
+def _working_ram(model: Model, sublayers: tuple[Sublayer, ...], settings: Settings) -> dict[str, int]:
+    workload = model.workload(settings.context, settings.batch)
+    modules = [model.module(sublayer) for sublayer in sublayers]
+    caches = filter(None, (module.cache_config for module in modules))
+    # Untouched pages take no RAM, and a prompt has logits for its last token only.
+    outputs = (sum(tensor.rows for tensor in fused) for module in modules for fused in module.matmuls)
+    floats = workload.hidden + 2 * workload.widest_input + max(outputs, default=0)
+    return {
+        f"a KV cache of {workload.context} tokens": sum(
+            footprint_bytes(cache.cache_bytes(workload.context)) for cache in caches
+        ),
+        "activations": 4 * workload.batch * floats,
+    }
+
+
+def _list(needs: dict[str, int]) -> str:
+    return ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
+
+
 def _require(memory: str, budget_bytes: int, needs: dict[str, int]) -> None:
     if budget_bytes < sum(needs.values()):
-        parts = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
         least = f"--{memory.lower()} {round_up(sum(needs.values()), MIB) // MIB}M"
         raise InputError(
             f"A {memory} budget of {format_size(budget_bytes)} is too small for any plan. "
-            f"It must hold {parts}.",
+            f"It must hold {_list(needs)}.",
             f"Give at least {least}, and make sure that this much is free.",
         )

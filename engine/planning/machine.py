@@ -17,6 +17,7 @@ from ntbench.common.pcie import link_bytes_per_s
 from ntbench.engine.backends.device import Device
 
 _OR_CPU = "or use --backend cpu to measure the CPU."
+_WIDEST_SLOT = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Gpu:
     rated_pcie_bytes_per_s: float | None
     rated_vram_bytes_per_s: float | None
     pci_address: str | None = None
+    capability: int | None = None  # 86 for compute capability 8.6
+    has_desktop: bool = False
+    idle_lanes: int | None = None  # where the link is narrower now than it should be under load
 
 
 def find_gpu() -> Gpu | None:
@@ -70,9 +74,11 @@ def _describe(identifier: str) -> Gpu | None:
     pci_address = None
     with suppress(pynvml.NVMLError):
         pci_address = pynvml.nvmlDeviceGetPciInfo(handle).busId
-    # The generation drops while the card is idle, and the width does not.
     generation = ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration)
-    lanes = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth)
+    lanes = lanes_now = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth)
+    # An idle card slows its link, and may narrow it too. At full speed, the lanes in use are all it has.
+    if ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration) < generation:
+        lanes = max(lanes_now, min(ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth), _slot_lanes(pci_address)))
     transfers_per_s = 2e6 * ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_MEM)
     return Gpu(
         name=pynvml.nvmlDeviceGetName(handle),
@@ -81,7 +87,26 @@ def _describe(identifier: str) -> Gpu | None:
         rated_pcie_bytes_per_s=link_bytes_per_s(generation, lanes) or None,
         rated_vram_bytes_per_s=transfers_per_s * ask(pynvml.nvmlDeviceGetMemoryBusWidth) / 8 or None,
         pci_address=pci_address,
+        capability=ask(_capability) or None,
+        has_desktop=bool(ask(pynvml.nvmlDeviceGetDisplayActive) or ask(_graphics_clients)),
+        idle_lanes=lanes_now if 0 < lanes_now < lanes else None,
     )
+
+
+def _capability(handle: object) -> int:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return int(10 * major + minor)
+
+
+def _graphics_clients(handle: object) -> int:
+    return len(pynvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
+
+
+def _slot_lanes(pci_address: str | None) -> int:
+    """The width of the port above the card. NVML writes a domain in eight digits, and sysfs in four."""
+    name = (pci_address or "").lower().removeprefix("0000")
+    width = (read_live(f"/sys/bus/pci/devices/{name}/../max_link_width") or "").strip()
+    return (int(width) if width.isdecimal() else 0) or _WIDEST_SLOT
 
 
 def no_gpu_error(option: str) -> UnavailableError:

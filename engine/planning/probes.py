@@ -15,11 +15,13 @@ from ntbench.common.progress import Progress, silent
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu import kernels
+from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES
+from ntbench.engine.backends.device import PROBE_BYTES as VRAM_PROBE_BYTES
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.models import Model
 from ntbench.engine.planning.bandwidth_cache import cache_gpu_bandwidths
-from ntbench.engine.planning.budgets import resolve
+from ntbench.engine.planning.budgets import resolve, usable_ram_bytes
 from ntbench.engine.planning.machine import open_gpu
 from ntbench.engine.planning.placement import smallest_ring_bytes
 from ntbench.engine.planning.roofline import Bandwidths
@@ -42,7 +44,8 @@ _REPEATS = 5
 
 def measure_bandwidths(model: Model, settings: Settings, progress: Progress = silent) -> Bandwidths:
     """Measure the drive that holds the model, the RAM and, on CUDA, PCIe and the VRAM."""
-    settings = resolve(settings)
+    # Probes keep to what is free, and not to the budgets: a small one would measure a cache.
+    settings = resolve(replace(resolve(settings), vram_bytes=None))
     assert settings.threads
     task, steps = "Measuring this machine's bandwidths", len(_DRIVE_SETTINGS) + 2
     drive_bandwidths = []
@@ -52,13 +55,14 @@ def measure_bandwidths(model: Model, settings: Settings, progress: Progress = si
     progress(task, steps - 2, steps)
     bandwidths = Bandwidths(
         drive_bytes_per_s=max(drive_bandwidths) or None,
-        ram_bytes_per_s=kernels.measure_memory_bandwidth(settings.threads),
+        ram_bytes_per_s=ram_bandwidth(settings.threads),
         cpu_bytes_per_s=cpu_bandwidth(model, settings.threads),
     )
     progress(task, steps - 1, steps)
     if settings.backend == "cuda":
         with open_gpu() as device:
-            pcie, vram = pcie_bandwidth(device), device.measure_memory_bandwidth()
+            pcie = _pcie_within(settings, device)
+            vram = device.measure_memory_bandwidth(_vram_probe_bytes(settings, VRAM_PROBE_BYTES))
         bandwidths = replace(bandwidths, link_bytes_per_s=pcie, vram_bytes_per_s=vram)
         cache_gpu_bandwidths(bandwidths)
     progress(task, steps, steps)
@@ -69,8 +73,27 @@ def offload_bandwidths(model: Model, settings: Settings, device: Device) -> Band
     """Just the two bandwidths by which `offload="auto"` splits the RAM tier."""
     assert settings.threads
     return Bandwidths(
-        link_bytes_per_s=pcie_bandwidth(device), cpu_bytes_per_s=cpu_bandwidth(model, settings.threads)
+        link_bytes_per_s=_pcie_within(settings, device),
+        cpu_bytes_per_s=cpu_bandwidth(model, settings.threads),
     )
+
+
+def probe_bytes(wanted_bytes: int) -> int:
+    """Cut to half of the usable RAM, since a process that exceeds a cgroup's limit is killed unannounced."""
+    return min(wanted_bytes, max(MIB, usable_ram_bytes() // 2))
+
+
+def _vram_probe_bytes(settings: Settings, wanted_bytes: int) -> int:
+    assert settings.vram_bytes is not None
+    return min(wanted_bytes, max(MIB, settings.vram_bytes - CONTEXT_BYTES))
+
+
+def _pcie_within(settings: Settings, device: Device) -> float:
+    return pcie_bandwidth(device, HostBuffer(_vram_probe_bytes(settings, probe_bytes(PROBE_BYTES))))
+
+
+def ram_bandwidth(threads: int) -> float:
+    return kernels.measure_memory_bandwidth(threads, probe_bytes(kernels.PROBE_BYTES))
 
 
 def drive_bandwidth(
@@ -102,7 +125,7 @@ def read_trials(model: Model, name: SourceName, progress: Progress = silent) -> 
 
 def probe_ring(model: Model) -> HostBuffer:
     tensors = model.reading_order(model.sublayers)
-    wanted_bytes = min(PROBE_BYTES, sum(tensor.size_bytes for tensor in tensors) // 2)
+    wanted_bytes = min(probe_bytes(PROBE_BYTES), sum(tensor.size_bytes for tensor in tensors) // 2)
     ring = HostBuffer(max(wanted_bytes, smallest_ring_bytes(tensors)))
     ring.touch()
     return ring
@@ -130,9 +153,8 @@ def source_bandwidth(model: Model, source: Source, ring: HostBuffer, duration_s:
     return read_bytes / (time.perf_counter() - began_s)
 
 
-def pcie_bandwidth(device: Device, memory: HostBuffer | None = None) -> float:
-    """The bandwidth of uploads from pinned memory."""
-    host = memory or HostBuffer(PROBE_BYTES)
+def pcie_bandwidth(device: Device, host: HostBuffer) -> float:
+    """The bandwidth of uploads from this memory, pinned if it can be."""
     host.touch()
     with device.pin(host), device.allocate(host.size_bytes) as address:
 
@@ -151,7 +173,7 @@ def cpu_bandwidth(model: Model, threads: int) -> float:
     for tensor in tensors:
         bytes_by_kind[tensor.format.name, tensor.columns] += tensor.size_bytes
     [(commonest, _)] = bytes_by_kind.most_common(1)
-    pieces, left_bytes = [], PROBE_BYTES
+    pieces, left_bytes = [], probe_bytes(PROBE_BYTES)
     for tensor in tensors:
         piece, _ = Piece(tensor, 0, tensor.rows, "ram").split(left_bytes)
         if piece.rows and (tensor.format.name, tensor.columns) == commonest:
@@ -168,7 +190,7 @@ def cpu_bandwidth(model: Model, threads: int) -> float:
             weights = WeightRows(address, piece.tensor.format, piece.rows, columns, 0)
             kernels.matmul(x, [weights], out, threads)
 
-    return (PROBE_BYTES - left_bytes) / _best_time_s(matmul_all)
+    return sum(piece.size_bytes for piece in pieces) / _best_time_s(matmul_all)
 
 
 def _best_time_s(work: Callable[[], None]) -> float:

@@ -5,10 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from ntbench.common.errors import UnavailableError
 from ntbench.common.files import changed_error
@@ -16,7 +13,7 @@ from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.sources.base import Read
-from ntbench.engine.sources.files import ModelFiles, read_error
+from ntbench.engine.sources.files import ModelFiles, file_system_of, read_error
 from ntbench.engine.sources.pool import PooledSource
 
 REQUEST_BYTES = 4 * MIB
@@ -103,15 +100,7 @@ def _open_direct(
         if or_buffered:
             return files.reopen(shard, stack)
         raise UnavailableError(
-            f"{path} is on a file system ({_file_system_of(path)}) that cannot do direct I/O.",
+            f"{path} is on a file system ({file_system_of(path)}) that cannot do direct I/O.",
             "Move the model to ext4 or XFS, or use --source mmap.",
         ) from error
     return descriptor
-
-
-def _file_system_of(path: Path) -> str:
-    real_path = path.resolve()
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if real_path.is_relative_to(mount.mountpoint)
-    ]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"

@@ -1,10 +1,14 @@
 """A model's open files, the errors of reading them, and the kernel's count of the bytes read."""
 
 import os
+import re
 import resource
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from ntbench.common.errors import InputError, NtbenchError
 from ntbench.common.files import changed_error, opened
@@ -14,6 +18,30 @@ from ntbench.engine.gguf.tensor import Extent
 def kernel_read_bytes() -> int:
     """The bytes that this process has made the kernel fetch from a drive. Cache hits do not count."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
+
+
+def _mount_of(path: Path) -> Any:
+    real_path = path.resolve()
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if real_path.is_relative_to(mount.mountpoint)
+    ]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+
+
+def file_system_of(path: Path) -> str:
+    return mount.fstype if (mount := _mount_of(path)) else "unknown"
+
+
+def ram_disk_warning(paths: Sequence[Path]) -> str | None:
+    """For a model whose files are in RAM, where reading them says nothing of a drive."""
+    for mount in filter(None, map(_mount_of, paths)):
+        is_ram_device = re.fullmatch(r"/dev/z?ram\d+(p\d+)?", mount.device)
+        if is_ram_device or mount.fstype in ("tmpfs", "devtmpfs", "ramfs"):
+            return (
+                f"No drive: the model is on {mount.device if is_ram_device else mount.fstype}, which is RAM. "
+                "Its drive tier is a copy within memory. Move the file to measure a drive."
+            )
+    return None
 
 
 def read_error(name: object, error: OSError) -> NtbenchError:

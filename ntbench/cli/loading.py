@@ -14,7 +14,7 @@ def load(model: Model, settings: Settings, tokenizer: Tokenizer) -> LLM:
         llm = LLM(model, settings, tokenizer, progress=progress)
     if settings.skip:
         terminal.note(_describe_skip(llm))
-    for remark in _idle_options(llm):
+    for remark in (*_idle_options(llm), *llm.engine.warnings()):
         terminal.note(remark)
     return llm
 

@@ -63,6 +63,7 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "bottleneck": forecast.roofline.bottleneck,
         "roofline_tokens_per_s": 1 / forecast.roofline.pass_s,
         "predicted_tokens_per_s": 1 / forecast.predicted_pass_s,
+        "on_ram_disk": forecast.on_ram_disk,
         "notes": forecast.notes,
     }
 
@@ -73,6 +74,9 @@ def _print(plan: dict[str, Any]) -> None:
     from ntbench.cli import terminal
     from ntbench.reports.wording import figure, plain
 
+    tier_names, stage_names = dict(_TIER_NAMES), dict(_STAGE_NAMES)
+    if plan["on_ram_disk"]:
+        tier_names["drive"], stage_names["drive"] = "RAM disk", "the RAM disk"
     pass_bytes = sum(plan["tier_bytes"].values())
     headers = (Column(name, justify="right") for name in ("Weights", "Share", "Ring", "Budget"))
     tiers = Table("Tier", *headers, box=None, pad_edge=False)
@@ -80,14 +84,12 @@ def _print(plan: dict[str, Any]) -> None:
         ring, budget = plan["ring_bytes"].get(tier), plan["budget_bytes"].get(tier)
         if size_bytes or budget is not None or tier == "drive":
             sizes = (format_size(size) if size else "" for size in (ring, budget))
-            tiers.add_row(
-                _TIER_NAMES[tier], format_size(size_bytes), f"{size_bytes / pass_bytes:.0%}", *sizes
-            )
+            tiers.add_row(tier_names[tier], format_size(size_bytes), f"{size_bytes / pass_bytes:.0%}", *sizes)
     headers = (Column(name, justify="right") for name in ("Bandwidth", "Time a token"))
     stages = Table("Stage", *headers, box=None, pad_edge=False)
     for stage, elapsed_s in plan["stage_s"].items():
         rate = format_rate(plan["rates"][f"{stage}_bytes_per_s"])
-        stages.add_row(_STAGE_NAMES[stage].removeprefix("the "), rate, f"{elapsed_s * 1000:,.1f} ms")
+        stages.add_row(stage_names[stage].removeprefix("the "), rate, f"{elapsed_s * 1000:,.1f} ms")
 
     kind = plan["quantization"] + (", synthetic" if plan["synthetic"] else "")
     output = terminal.console()
@@ -99,7 +101,7 @@ def _print(plan: dict[str, Any]) -> None:
         reserved = format_size(plan["reserved_vram_bytes"])
         output.print(f"The CUDA context, the KV cache and activations take {reserved} of the VRAM budget.")
     roofline, predicted = figure(plan["roofline_tokens_per_s"]), figure(plan["predicted_tokens_per_s"])
-    output.print(f"Roofline: {roofline} tokens/s, bound by {_STAGE_NAMES[plan['bottleneck']]}.")
+    output.print(f"Roofline: {roofline} tokens/s, bound by {stage_names[plan['bottleneck']]}.")
     output.print(f"Predicted: {predicted} tokens/s.")
     for note in plan["notes"]:
         output.print(note)

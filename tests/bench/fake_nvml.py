@@ -8,7 +8,7 @@ ADDRESS = "00000000:01:00.0"
 WATTS = 300
 
 
-def install(monkeypatch, *, unsupported=(), reasons=0):
+def install(monkeypatch, *, unsupported=(), reasons=0, answers=None):
     """Returns the names of the functions that were called, as they are called."""
     calls = []
 
@@ -24,6 +24,7 @@ def install(monkeypatch, *, unsupported=(), reasons=0):
             "nvmlDeviceGetClockInfo": {"value": 1695},
             "nvmlDeviceGetTemperature": {"value": 71},
             "nvmlDeviceGetCount_v2": {"value": 2},
+            **(answers or {}),
         }
         for field, value in values.get(name, {}).items():
             setattr(arguments[-1]._obj, field, value)

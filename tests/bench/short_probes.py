@@ -3,5 +3,5 @@
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.planning import probes
 
-kernels.measure_memory_bandwidth = lambda threads: 20e9
+kernels.measure_memory_bandwidth = lambda threads, size_bytes: 20e9
 probes._DRIVE_PROBE_S = 0.02

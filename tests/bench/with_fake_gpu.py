@@ -4,5 +4,5 @@ import pytest
 
 from tests.engine.fake_gpu import FakeGpu
 
-FakeGpu.measure_memory_bandwidth = lambda gpu: 900e9
+FakeGpu.measure_memory_bandwidth = lambda gpu, most_bytes: 900e9
 FakeGpu().install(pytest.MonkeyPatch())

@@ -62,11 +62,12 @@ class FakeBackend(DeviceBackend):
 
 
 class FakeGpu(Device):
-    def __init__(self, slow_stream=None):
-        self.allocated_bytes = 0
+    def __init__(self, slow_stream=None, pin_limit_bytes=80 * GIB):
+        self.allocated_bytes = self.pinned_bytes = 0
+        self._pin_limit_bytes = pin_limit_bytes
         self._slow_stream = slow_stream
         self._streams = {stream: ThreadPoolExecutor(1) for stream in ("upload", "compute")}
-        self._pinned = []
+        self._held = []
         self._random = random.Random(0)
 
     def install(self, monkeypatch):
@@ -103,17 +104,24 @@ class FakeGpu(Device):
     @contextmanager
     def pin(self, buffer):
         addresses = range(buffer.address, buffer.address + buffer.size_bytes)
-        self._pinned.append(addresses)
+        self._held.append(addresses)
         try:
-            yield
+            with super().pin(buffer) as pinned:
+                yield pinned
         finally:
-            self._drain()
-            self._pinned.remove(addresses)
+            self._held.remove(addresses)
+
+    def _register(self, buffer):
+        if self.pinned_bytes + buffer.size_bytes > self._pin_limit_bytes:
+            return False
+        self.pinned_bytes += buffer.size_bytes
+        return True
+
+    def _unregister(self, buffer):
+        self.pinned_bytes -= buffer.size_bytes
 
     def upload(self, device_address, host_address, size_bytes):
-        assert any(
-            host_address in pinned and host_address + size_bytes - 1 in pinned for pinned in self._pinned
-        )
+        assert any(host_address in held and host_address + size_bytes - 1 in held for held in self._held)
 
         def copy():
             ctypes.memset(device_address, 0xFF, size_bytes)
@@ -134,7 +142,7 @@ class FakeGpu(Device):
     def held_bytes(self):
         return self.allocated_bytes
 
-    def measure_memory_bandwidth(self):
+    def measure_memory_bandwidth(self, most_bytes=None):
         raise NotImplementedError
 
     def _delay(self, stream):

@@ -51,10 +51,12 @@ def test_too_large_an_allocation_is_explained_and_harmless(device):
         assert address % 256 == 0
 
 
-def test_failed_pinning_is_explained(device):
+def test_a_refused_pin_is_counted_and_leaves_no_error_behind(device):
     host = HostBuffer(MIB)
-    with device.pin(host), pytest.raises(NtbenchError, match="Cannot pin 1 MiB"), device.pin(host):
-        pass
+    with device.pin(host) as first, device.pin(host) as again, device.allocate(MIB) as address:
+        assert (first, again, device.unpinned_bytes) == (True, False, MIB)
+        device.upload(address, host.address, MIB)
+    assert device.unpinned_bytes == 0
 
 
 def test_the_context_fits_its_allowance_and_allocations_are_exact(device):

@@ -73,6 +73,23 @@ def test_judges_a_gpus_pcie_link_by_its_slot_not_by_its_idle_speed(tree, slot, s
     assert (finding.status, f"PCIe {reached} up to the root port" in finding.seen) == (status, True)
 
 
+@pytest.mark.parametrize(
+    ("slot", "now", "status"),
+    [
+        ((8, 16), (2.5, 16), "pass"),
+        ((16, 16), (2.5, 2), "unknown"),
+        ((16, 16), (16, 4), "warn"),
+        ((16, 4), (2.5, 2), "warn"),
+    ],
+    ids=["an older slot", "narrow while idle", "narrow under load", "a narrow slot"],
+)
+def test_advises_another_slot_only_for_missing_lanes(tree, slot, now, status):
+    tree.pci("0000:00:01.0", BRIDGE, best=slot)
+    tree.pci(RTX_3090.address, DISPLAY, ("0000:00:01.0",), best=(16, 16), now=now)
+    finding = check(tree, "gpu_link")
+    assert (finding.status, "x16 slot" in (finding.fix or "")) == (status, status == "warn")
+
+
 def test_finds_the_slow_uplink_of_a_chipset_above_a_drive(tree):
     root, upstream, downstream = "0000:00:01.2", "0000:05:00.0", "0000:06:04.0"
     tree.pci(root, BRIDGE, best=(16, 8))

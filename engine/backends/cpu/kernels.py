@@ -45,12 +45,12 @@ def matmul(x: Floats, weights: Sequence[WeightRows], out: Floats, threads: int, 
     op.run(library.best())
 
 
-def measure_memory_bandwidth(threads: int) -> float:
+def measure_memory_bandwidth(threads: int, size_bytes: int = PROBE_BYTES) -> float:
     """The highest bandwidth at which `threads` threads read RAM, in bytes per second.
 
     The cheapest GEMV is among the trials, so that no model can beat this ceiling.
     """
-    memory = HostBuffer(PROBE_BYTES)
+    memory = HostBuffer(size_bytes)
     memory.touch()
     trials = [partial(_read, memory, threads, *pattern) for pattern in PROBE_PATTERNS]
     trials.append(partial(_read_by_gemv, memory, threads))

@@ -17,7 +17,7 @@ except ImportError as error:
         'Run `pip install ".[cuda13]"` in the ntbench folder (cuda12 for a driver older than 580).',
     ) from error
 
-from ntbench.common.sizes import GIB, KIB, format_size
+from ntbench.common.sizes import KIB, format_size
 from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda.backend import CudaBackend
 from ntbench.engine.backends.cuda.compiler import target_for
@@ -26,11 +26,10 @@ from ntbench.engine.backends.cuda.launcher import KernelCache, Launcher
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES
 from ntbench.engine.backends.cuda.variants import READ_MEMORY, DeviceProperties
 from ntbench.engine.backends.cuda.vram_usage import VramUsage
-from ntbench.engine.backends.device import Device, Event, StreamName
+from ntbench.engine.backends.device import PROBE_BYTES, Device, Event, StreamName, require_capability
 from ntbench.engine.backends.memory import HostBuffer
 
 cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor = 75, 76
-_OLDEST_ARCHITECTURE = 75
 _READ_BLOCK_BYTES = 32 * KIB
 # CUDA status codes, which are the same in the runtime API and the driver API.
 _OUT_OF_MEMORY = 2
@@ -77,11 +76,7 @@ def _query_properties() -> DeviceProperties:
         return int(runtime.deviceGetAttribute(number, 0))
 
     major, minor = attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrComputeCapabilityMinor)
-    if 10 * major + minor < _OLDEST_ARCHITECTURE:
-        raise UnavailableError(
-            f"The GPU has compute capability {major}.{minor}, and ntbench needs 7.5.",
-            "Use a GeForce 16 or 20 or a later card, or --backend cpu.",
-        )
+    require_capability(10 * major + minor)
     return DeviceProperties(
         target=target_for(10 * major + minor),
         multiprocessors=attribute(runtime.cudaDevAttrMultiProcessorCount),
@@ -127,21 +122,6 @@ class CudaDevice(Device):
             runtime.free(address)
             self._allocated_bytes -= size_bytes
 
-    @contextmanager
-    def pin(self, buffer: HostBuffer) -> Iterator[None]:
-        try:
-            runtime.hostRegister(buffer.address, buffer.size_bytes, 0)
-        except runtime.CUDARuntimeError as error:
-            raise NtbenchError(
-                f"Cannot pin {format_size(buffer.size_bytes)} of RAM for the GPU ({error}).",
-                "Give a smaller --ram. Under WSL, only about half of the RAM can be pinned.",
-            ) from error
-        try:
-            yield
-        finally:
-            self._drain()
-            runtime.hostUnregister(buffer.address)
-
     def upload(self, device_address: int, host_address: int, size_bytes: int) -> None:
         runtime.memcpyAsync(
             device_address, host_address, size_bytes, runtime.memcpyHostToDevice, self._streams["upload"]
@@ -163,10 +143,10 @@ class CudaDevice(Device):
             return self._allocated_bytes + CONTEXT_BYTES
         return counted_bytes
 
-    def measure_memory_bandwidth(self) -> float:
+    def measure_memory_bandwidth(self, most_bytes: int = PROBE_BYTES) -> float:
         stream = self._streams["compute"]
         launcher = Launcher(self._kernels, stream)
-        blocks = min(2 * GIB, self.free_bytes() // 2) // _READ_BLOCK_BYTES
+        blocks = min(most_bytes, self.free_bytes() // 2) // _READ_BLOCK_BYTES
         size_bytes = blocks * _READ_BLOCK_BYTES
         with self.allocate(size_bytes) as address:
             runtime.memsetAsync(address, 0x5A, size_bytes, stream)
@@ -186,6 +166,16 @@ class CudaDevice(Device):
             events.append(self.record_event("compute", timed=True))
         times_s = [event.passed_s() for event in events]
         return median(later - earlier for earlier, later in pairwise(times_s))
+
+    def _register(self, buffer: HostBuffer) -> bool:
+        try:
+            runtime.hostRegister(buffer.address, buffer.size_bytes, 0)
+        except runtime.CUDARuntimeError:  # CuPy clears the error, so later calls do not repeat it
+            return False
+        return True
+
+    def _unregister(self, buffer: HostBuffer) -> None:
+        runtime.hostUnregister(buffer.address)
 
     def _drain(self) -> None:
         for stream in self._streams.values():

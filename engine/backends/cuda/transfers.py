@@ -10,7 +10,8 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from ntbench.common.sizes import KIB, MIB, round_up
+from ntbench.common.errors import NtbenchError
+from ntbench.common.sizes import KIB, MIB, format_size, round_up
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.backends.cuda.launcher import Launcher
 from ntbench.engine.backends.cuda.tensors import CudaMatrix
@@ -71,7 +72,13 @@ class Transfers:
     def __init__(self, device: Device, launcher: Launcher) -> None:
         self._pinned_pool = PinnedPool(device)
         self._launcher = launcher
-        self._address: int = runtime.hostAlloc(STAGING_BYTES, runtime.hostAllocMapped)
+        try:
+            self._address: int = runtime.hostAlloc(STAGING_BYTES, runtime.hostAllocMapped)
+        except runtime.CUDARuntimeError as error:
+            raise NtbenchError(
+                f"The driver cannot pin even {format_size(STAGING_BYTES)} of RAM for the GPU ({error}).",
+                "Close other programs that use the GPU, or use --backend cpu.",
+            ) from error
         self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._address))
         self._used_bytes = 0
 

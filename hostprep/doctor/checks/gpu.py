@@ -124,14 +124,18 @@ def bar1(host: Host) -> Iterator[Rating]:
             yield Rating("unknown", "the driver does not report it", device=_which(host, card))
 
 
+def _sysfs_path(host: Host, card: NvmlGpu) -> pci.PciePath | None:
+    return pci.pcie_path(host, card.address) if card.address and not is_virtual(host) else None
+
+
 def card_path(host: Host, card: NvmlGpu) -> pci.PciePath | None:
     """The card's PCIe path from sysfs, or from NVML where a sandbox or a hypervisor hides the bridges."""
-    if card.address and not is_virtual(host) and (path := pci.pcie_path(host, card.address)):
+    if path := _sysfs_path(host, card):
         return path
     if not (card.link_generation and card.link_width):
         return None
-    now = pci.PcieLink(card.link_generation, card.link_width)
-    return pci.PciePath(pci.PcieLink(now.generation, card.max_link_width or now.width), now, now, "its slot")
+    best = pci.PcieLink(card.link_generation, max(card.max_link_width or 0, card.link_width))
+    return pci.PciePath(best, best, pci.PcieLink(best.generation, card.link_width), "its slot")
 
 
 def gpu_link(host: Host) -> Iterator[Rating]:
@@ -139,14 +143,21 @@ def gpu_link(host: Host) -> Iterator[Rating]:
         if not (path := card_path(host, card)):
             yield Rating("unknown", "neither the kernel nor the driver reports it", device=_which(host, card))
             continue
-        # An idle GPU drops its link's speed to save power, so only the width counts here.
-        reached = pci.PcieLink(path.allowed.generation, min(path.allowed.width, path.current.width))
-        seen = f"capable of {path.capable}; {reached} up to the root port"
-        if path.current.generation < reached.generation:
+        # An idle GPU slows its link to save power, and may narrow it too. Only sysfs shows if it is idle.
+        is_idle = path.current.generation < path.allowed.generation
+        is_busy = not is_idle and _sysfs_path(host, card) is not None
+        lanes = min(path.allowed.width, path.current.width) if is_busy else path.allowed.width
+        seen = (
+            f"capable of {path.capable}; {pci.PcieLink(path.allowed.generation, lanes)} up to the root port"
+        )
+        if is_idle:
             seen += f" ({path.current} while idle)"
-        if reached.bytes_per_s < path.capable.bytes_per_s:
+        if lanes < path.capable.width:
             fix = "Use the x16 slot that is wired to the CPU, and see whether an M.2 drive shares its lanes."
             yield Rating("warn", seen, fix, _which(host, card))
+        elif path.current.width < lanes:
+            seen += f"; only x{path.current.width} now, and `ntbench selftest` shows the width under load"
+            yield Rating("unknown", seen, device=_which(host, card))
         else:
             yield Rating("pass", seen, device=_which(host, card))
 

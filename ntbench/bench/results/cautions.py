@@ -27,6 +27,7 @@ def merged(earlier: Iterable[str], new: Iterable[str]) -> tuple[str, ...]:
 
 def of_repeat(cell: Cell, sample: Sample, recorder: Recorder) -> Iterator[str]:
     """`cell` is as it was before this repeat."""
+    yield from sample.warnings
     yield from _drive_bytes(sample, recorder.drives)
     yield from _machine(sample)
     yield from _sensors(sample, recorder)

@@ -62,6 +62,7 @@ class Sample:
     timeline: list[Span]
     peak_rss_bytes: int
     vram_bytes: int | None
+    warnings: tuple[str, ...] = ()  # the engine's
 
     @property
     def token_ids(self) -> list[int]:
@@ -149,6 +150,7 @@ class Repeat:
             timeline=timeline,
             peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             vram_bytes=engine.vram_held_bytes(),
+            warnings=tuple(engine.warnings()),
         )
 
     def _decode(self, llm: LLM, generation: Iterator[list[int]], progress: Progress) -> list[TimedPass]:

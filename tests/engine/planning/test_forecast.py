@@ -12,7 +12,7 @@ from tests.models import tiny_model
 def model(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     gpu = FakeGpu().install(monkeypatch)
-    monkeypatch.setattr(gpu, "measure_memory_bandwidth", lambda: 123e9)
+    monkeypatch.setattr(gpu, "measure_memory_bandwidth", lambda most_bytes: 123e9)
     monkeypatch.setattr(probes, "PROBE_BYTES", 2**20)
     monkeypatch.setattr(probes, "_DRIVE_PROBE_S", 0.01)
     return open_model(tiny_model(tmp_path / "tiny.gguf"))
