@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ntbench.common.errors import InputError
-from ntbench.common.sizes import MIB, parse_size
+from ntbench.common.sizes import MAX_BUDGET_BYTES, MIB, parse_size
 from ntbench.common.text import read_text
 from ntbench.engine import settings
 from ntbench.engine.settings import Settings, Skip
@@ -53,11 +53,14 @@ def _checked(name: str, value: Any, shown: str) -> Any:
         return int(value)
     if name in ("skip", "skip_threshold") and not isinstance(value, Real):
         raise InputError(f"{shown} cannot be {value!r}.", "Give a number between 0 and 1.")
-    if name in ("vram", "ram") and isinstance(value, str):
+    if name in ("vram", "ram"):
         try:
-            return parse_size(value)
+            size_bytes = parse_size(value) if isinstance(value, str) else value
         except InputError as error:
             raise InputError(f"{shown}: {error.cause}", error.fix) from error
+        if not isinstance(size_bytes, Real) or size_bytes < 0 or not size_bytes <= MAX_BUDGET_BYTES:
+            raise InputError(f"{shown} cannot be {value!r}.", "Give a size such as 24G, up to 1024T.")
+        return int(float(size_bytes))
     if name == "calibration":
         return read_text(Path(value), "calibration text", TEXT_LIMIT_BYTES)
     return os.fspath(value) if name == "draft" else value

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from ntbench.common.errors import InputError
-from ntbench.common.sizes import MIB, TIB, parse_size
+from ntbench.common.sizes import MAX_BUDGET_BYTES, MIB, parse_size
 from ntbench.profiles.document import quoted, suggestion
 
 Reader = Callable[[str], object]
@@ -76,7 +76,7 @@ def budget(text: str) -> int | None:
     if text.strip().lower() in ("free", "auto", "null", "~"):
         return None
     size_bytes = parse_size(text[:60])
-    if not MIB <= size_bytes <= 1024 * TIB:
+    if not MIB <= size_bytes <= MAX_BUDGET_BYTES:
         raise InputError(f"{quoted(text)} is not a budget from 1M to 1024T.", "Write a size such as 24G.")
     return size_bytes
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 FORMAT_VERSION = 1
 MAX_CELLS = 256
 MAX_SAMPLES = 1000
+MAX_PLACEMENT_ROWS = 500
 
 
 def _encodable(value: object) -> object:
@@ -159,7 +160,7 @@ class SettingsRecord(Record):
 class TierBytes(Record):
     """Bytes of weights in one pass, by tier."""
 
-    name: Text = ""  # in a placement map: "0", "1"... for layers, and "output"
+    name: Text = ""  # in a placement map: a layer ("7"), a run of layers ("6-8") or "output"
     vram: Count = 0
     ram: Count = 0
     cpu: Count = 0  # in RAM and computed on the CPU, in a GPU run
@@ -247,7 +248,8 @@ class Cell(Record):
     tokens_per_pass: Positive = 1.0
 
     tier_bytes: TierBytes | None = None
-    placement: Annotated[tuple[TierBytes, ...], Field(max_length=500, fail_fast=True)] = ()  # in pass order
+    # In the order of a pass.
+    placement: Annotated[tuple[TierBytes, ...], Field(max_length=MAX_PLACEMENT_ROWS, fail_fast=True)] = ()
     roofline: RooflineRecord | None = None
     roofline_fraction: Amount | None = None  # passes per second times `roofline.pass_s`
     drive_bytes_per_token: DriveBytes | None = None

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -12,7 +12,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.files import write_atomically
 from ntbench.common.sizes import MIB
 from ntbench.common.text import read_text
-from ntbench.reports.result import FORMAT_VERSION, Result
+from ntbench.reports.result import FORMAT_VERSION, Cell, Record, Result
 
 RESULT_NAME = "result.json"
 MAX_BYTES = 32 * MIB
@@ -23,18 +23,66 @@ _RESTORE = "Use the result.json that `ntbench compare` wrote, or run it again."
 _DROPPED = "To stay within the size limit, the last cells have no timeline, telemetry or per-token times."
 
 
+class _Layout(NamedTuple):
+    """JSON text, and what `load_result` would count in it."""
+
+    text: str
+    values: int
+
+
+class ResultFile:
+    """Saves a result again and again as it grows. Only the cells that changed are laid out anew."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # By the cell's place, whether it is indented and whether it has its traces.
+        self._layouts: dict[tuple[int, bool, bool], tuple[Cell, _Layout]] = {}
+
+    def save(self, result: Result) -> None:
+        """If `load_result` would find it too large, drop the traces of the last cells and add a note."""
+        traced = len(result.cells)
+        while True:
+            parts = self._parts(result, traced, indented=True)
+            if _length(parts) >= MAX_BYTES:  # indented for people, unless that takes it over the limit
+                parts = self._parts(result, traced, indented=False)
+            if not traced or (_length(parts) < MAX_BYTES and sum(p.values for p in parts) <= MAX_VALUES):
+                break
+            traced = traced * 3 // 4
+            notes = (*(note for note in result.notes if note != _DROPPED), _DROPPED)
+            result = result.model_copy(update={"notes": notes})
+        write_atomically(self._path, "".join(part.text for part in parts) + "\n")
+
+    def _parts(self, result: Result, traced: int, indented: bool) -> list[_Layout]:
+        """The first `traced` cells keep their traces."""
+        opening, closing = ('\n  "cells": [', "\n  ]") if indented else (',"cells":[', "]")
+        frame = _dumps(result.model_copy(update={"cells": ()}), indented)
+        before, _, after = frame.partition(f"{opening}]")
+        cells = (self._cell(place, cell, indented, place < traced) for place, cell in enumerate(result.cells))
+        return [_counted(before + opening), *cells, _counted(closing + after)]
+
+    def _cell(self, place: int, cell: Cell, indented: bool, traced: bool) -> _Layout:
+        key = place, indented, traced
+        if key not in self._layouts or self._layouts[key][0] is not cell:
+            kept = (
+                cell if traced else cell.model_copy(update={"timeline": (), "telemetry": None, "token_s": ()})
+            )
+            text = _dumps(kept, indented)
+            if indented:
+                text = f"\n{text}".replace("\n", "\n    ")
+            self._layouts[key] = cell, _counted(f",{text}" if place else text)
+        return self._layouts[key][1]
+
+
 def save_result(result: Result, path: Path) -> None:
-    """If `load_result` would find it too large, drop the traces of the last cells and add a note."""
-    document = result.model_dump(mode="json")
-    text = _dumps(document)
-    traced = len(document["cells"])
-    while traced and (len(text) >= MAX_BYTES or _count_values(text) > MAX_VALUES):
-        traced = traced * 3 // 4
-        for cell in document["cells"][traced:]:
-            cell.update(timeline=[], telemetry=None, token_s=[])
-        document["notes"] = [*(note for note in result.notes if note != _DROPPED), _DROPPED]
-        text = _dumps(document)
-    write_atomically(path, text + "\n")
+    ResultFile(path).save(result)
+
+
+def _length(parts: list[_Layout]) -> int:
+    return sum(len(part.text) for part in parts)
+
+
+def _counted(text: str) -> _Layout:
+    return _Layout(text, _count_values(text))
 
 
 def _count_values(text: str) -> int:
@@ -42,10 +90,11 @@ def _count_values(text: str) -> int:
     return sum(map(text.count, ",[{"))
 
 
-def _dumps(document: object) -> str:
-    """Indented for people, unless the indentation would take it over the size limit."""
-    text = json.dumps(document, allow_nan=False, indent=2)
-    return text if len(text) < MAX_BYTES else json.dumps(document, separators=(",", ":"))
+def _dumps(record: Record, indented: bool) -> str:
+    document = record.model_dump(mode="json")
+    if indented:
+        return json.dumps(document, allow_nan=False, indent=2)
+    return json.dumps(document, allow_nan=False, separators=(",", ":"))
 
 
 def result_file(path: Path) -> Path:

@@ -18,9 +18,10 @@ from ntbench.common.sizes import format_size
 from ntbench.common.version import __version__
 from ntbench.engine.planning import resolve
 from ntbench.engine.settings import Settings
-from ntbench.profiles.schema import Profile
+from ntbench.profiles.schema import MAX_CELLS, Profile
 from ntbench.reports import result as records
 from ntbench.reports.result import Ceilings, Result
+from ntbench.reports.wording import listed
 
 Say = Callable[[str], None]
 
@@ -34,6 +35,8 @@ class Agenda:
 
 
 def draw_up(request: Request, profile: Profile, say: Say, progress: Progress) -> Agenda:
+    if len(models := request.models or profile.models) > MAX_CELLS:
+        raise InputError(f"{len(models)} models are over the limit of {MAX_CELLS}.", "Give fewer models.")
     notes: list[str] = []
 
     def note(message: str) -> None:
@@ -100,9 +103,9 @@ def _tasks(request: Request, profile: Profile, flags: Settings, note: Say, progr
             "Leave the file out, or take `model` out of the profile.",
         )
     tasks = expand(profile, subjects, by_path, flags)
-    for subject in subjects:
-        if all(task.subject is not subject for task in tasks):
-            note(f"No cell of this profile uses {subject.model.paths[0].name}.")
+    used = {task.subject for task in tasks}
+    if unused := [subject.model.paths[0].name for subject in subjects if subject not in used]:
+        note(f"No cell of this profile uses {listed(unused, limit=3)}.")
     return tasks
 
 

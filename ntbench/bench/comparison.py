@@ -21,7 +21,7 @@ from ntbench.common.progress import Progress, silent
 from ntbench.engine.planning import find_gpu
 from ntbench.profiles.schema import Profile
 from ntbench.reports.result import Result
-from ntbench.reports.storage import RESULT_NAME, load_result, save_result
+from ntbench.reports.storage import RESULT_NAME, ResultFile, load_result
 from ntbench.reports.wording import counted
 
 _RESUMED = "The run was resumed, so not all of its repeats were interleaved."
@@ -128,9 +128,11 @@ class _Run:
         )
 
     def measure(self, output: Path, peer_program: Path | None) -> Outcome:
+        file = ResultFile(output / RESULT_NAME)
+
         def save(stopped: str | None = None, *, finished: bool = False) -> Result:
             result = self._result(stopped, finished)
-            save_result(result, output / RESULT_NAME)
+            file.save(result)
             return result
 
         save()

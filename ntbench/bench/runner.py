@@ -41,6 +41,7 @@ class Slot:
     pace: estimate.Pace | None = None
     error: NtbenchError | None = None
     repeat_s: float = 0.0  # an estimate, until a repeat has been timed
+    presented: tuple[Cell, str | None, Cell] | None = None  # from that cell and that reason to stop
 
     def stop(self, error: NtbenchError, *, failed: bool) -> None:
         self.error = error
@@ -73,7 +74,13 @@ class Runner:
 
     def cells(self, stopped: str | None = None) -> tuple[Cell, ...]:
         """`stopped` says why no more will be run. Until then only a cell with all its repeats is "ok"."""
-        return tuple(self._presented(slot, stopped) for slot in self._slots)
+        cells = []
+        for slot in self._slots:
+            # A cell that has not changed stays the same object, so that saving need not lay it out again.
+            if not slot.presented or slot.presented[0] is not slot.cell or slot.presented[1] != stopped:
+                slot.presented = slot.cell, stopped, self._presented(slot, stopped)
+            cells.append(slot.presented[2])
+        return tuple(cells)
 
     def survey(self) -> None:
         """Find each cell's drive, ceilings and plan, and rule out the cells that cannot run."""

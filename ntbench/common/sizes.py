@@ -6,6 +6,7 @@ from decimal import Decimal
 from ntbench.common.errors import InputError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+MAX_BUDGET_BYTES = 1024 * TIB
 
 _UNITS = {"k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SIZE = re.compile(r"([0-9]{1,18})(?:([.,])([0-9]{1,9}))?\s*(?:([kmgt])(?:i?b|i)?|(b))?")

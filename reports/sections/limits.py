@@ -9,7 +9,7 @@ from ntbench.reports.analysis.labels import PROJECTED
 from ntbench.reports.analysis.projections import PARTS, projections
 from ntbench.reports.charts.bars import Bar, draw_shares, draw_speeds
 from ntbench.reports.charts.canvas import Chart
-from ntbench.reports.charts.placement import draw_placements
+from ntbench.reports.charts.placement import RUN_OF_LAYERS, draw_placements
 from ntbench.reports.charts.rows import MOST_ROWS, Row, left_out
 from ntbench.reports.charts.theme import Fill
 from ntbench.reports.document import Element, Folded, Paragraph, Table, TableCell, TableRow, joined
@@ -92,7 +92,9 @@ def placements(subject: ReportData) -> Iterator[Element]:
         maps.append((Row(first.name, detail, size, "per pass" if size else ""), layers))
     if not maps:
         return
-    caption = "A column is one layer, and the last is the output head. Colours show its bytes in each tier."
+    grouped = any(RUN_OF_LAYERS.match(layers[0].name) for _row, layers in maps)
+    column = "a layer or a run of layers" if grouped else "one layer"
+    caption = f"A column is {column}, and the last is the output head. Colours show its bytes in each tier."
     caption += left_out(len(sharing), _MOST_MAPS)
     title = "Where the weights are"
     yield Chart("placement", title, caption, subject.labels(), partial(draw_placements, maps))

@@ -1,5 +1,5 @@
 from ntbench.bench.results import tokens
-from ntbench.reports.result import Cell, ModelFacts, SettingsRecord
+from ntbench.reports.result import MAX_CELLS, Cell, ModelFacts, SettingsRecord
 
 
 def cell(name, token_ids, fingerprint="f", **fields):
@@ -29,3 +29,9 @@ def test_other_arithmetic_is_shown_and_does_not_fail():
 
 def test_a_cell_that_differs_from_its_own_first_repeat_is_a_mismatch():
     assert tokens.check([cell("a", (1,), warnings=(f"{tokens.UNSTEADY}: repeat 2",))]).mismatches
+
+
+def test_the_largest_matrix_can_record_that_every_cell_is_wrong_twice():
+    unsteady = (f"{tokens.UNSTEADY}: repeat 2",)
+    cells = [cell(f"cell {number}", (number,), warnings=unsteady) for number in range(MAX_CELLS)]
+    assert len(tokens.check(cells).mismatches) == MAX_CELLS

@@ -1,6 +1,7 @@
 """Adds a repeat to its cell. A cell holds all that the next repeat needs, so a run can go on from a file."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -11,7 +12,15 @@ from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers.repeat import Repeat, Sample
 from ntbench.engine.models import Model
 from ntbench.engine.planning import Bandwidths, Plan
-from ntbench.reports.result import Cell, DriveBytes, Measure, RooflineRecord, SpanRecord, TierBytes
+from ntbench.reports.result import (
+    MAX_PLACEMENT_ROWS,
+    Cell,
+    DriveBytes,
+    Measure,
+    RooflineRecord,
+    SpanRecord,
+    TierBytes,
+)
 
 _MAX_SPANS = 3000
 _MAX_READINGS = 300
@@ -28,7 +37,7 @@ def repeats_done(cell: Cell) -> int:
 def with_repeat(
     cell: Cell, model: Model, repeat: Repeat, sample: Sample, recorder: Recorder, room: int
 ) -> Cell:
-    """`room` is how many values the cell's series may hold together."""
+    """`room` is how many values the cell's series and placement may hold together."""
     done = repeats_done(cell)
 
     def extended(measure: Measure | None, value: float) -> Measure:
@@ -44,7 +53,7 @@ def with_repeat(
     counted = cell.drive_bytes_per_token.measured if cell.drive_bytes_per_token else None
     counted_per_pass = mean(counted and counted * cell.tokens_per_pass, sample.drive_bytes_per_pass) or 0.0
     roofline = _roofline(sample.plan, repeat.bandwidths)
-    placement = _placement(model, sample.plan)
+    placement = _placement(model, sample.plan, min(MAX_PLACEMENT_ROWS, room // 28))
     cpu_s = sample.passes[-1].cpu_s - sample.passes[1].cpu_s
     warnings = [*_unsteady(cell, sample), *cautions.of_repeat(cell, sample, recorder)]
     return updated(
@@ -97,19 +106,21 @@ def _roofline(plan: Plan, bandwidths: Bandwidths) -> RooflineRecord | None:
     return RooflineRecord(stage_s=line.stage_s, bottleneck=line.bottleneck, pass_s=line.pass_s)
 
 
-def _placement(model: Model, plan: Plan) -> tuple[TierBytes, ...]:
-    layer_of = {
-        tensor.name: str(sublayer.layer)
-        for sublayer in model.sublayers
-        for tensor in model.matrices(sublayer)
-    }
+def _placement(model: Model, plan: Plan, most_rows: int) -> tuple[TierBytes, ...]:
+    """A row for each layer, or for each run of layers where there are too many, and one for the head."""
+    count = len(model.layers)
+    step = math.ceil(count / (most_rows - 1))
+    running = set(plan.sublayers)
+    row_of: dict[str, str] = {}
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for sublayer in model.sublayers:
-        sizes[str(sublayer.layer)]["skipped"] += (
-            0 if sublayer in plan.sublayers else model.sublayer_bytes(sublayer)
-        )
+        first = sublayer.layer - sublayer.layer % step
+        last = min(first + step, count) - 1
+        row = f"{first}-{last}" if last > first else str(first)
+        row_of |= {tensor.name: row for tensor in model.matrices(sublayer)}
+        sizes[row]["skipped"] += 0 if sublayer in running else model.sublayer_bytes(sublayer)
     for piece in plan.pieces:
-        sizes[layer_of.get(piece.tensor.name, "output")][piece.tier] += piece.size_bytes
+        sizes[row_of.get(piece.tensor.name, "output")][piece.tier] += piece.size_bytes
     return tuple(TierBytes(name=name, **tiers) for name, tiers in sizes.items())
 
 

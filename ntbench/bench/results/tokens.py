@@ -20,6 +20,8 @@ def is_exact(cell: Cell) -> bool:
 
 def first_difference(ours: Sequence[int], theirs: Sequence[int]) -> int | None:
     """Counted from 1."""
+    if ours == theirs:  # the usual case, asked of every cell after every repeat
+        return None
     return next((place for place, (a, b) in enumerate(zip(ours, theirs, strict=False), 1) if a != b), None)
 
 
@@ -28,7 +30,8 @@ def check(cells: Sequence[Cell]) -> TokenCheck:
     for cell in cells:
         if cell.token_ids:
             families[family(cell)].append(cell)
-    compared, mismatches, ties = 0, [], []
+    compared, ties = 0, []
+    mismatches: dict[str, str] = {}  # one for each cell, so that a result has room for all
     for members in families.values():
         reference, *others = sorted(members, key=lambda cell: not is_exact(cell))
         compared += len(members) if others else 0
@@ -36,10 +39,10 @@ def check(cells: Sequence[Cell]) -> TokenCheck:
             if place := first_difference(cell.token_ids, reference.token_ids):
                 found = f"“{cell.name}” differs from “{reference.name}” from token {place} on"
                 if is_exact(cell):
-                    mismatches.append(f"{found}.")
+                    mismatches[cell.name] = f"{found}."
                 else:
                     ties.append(f"{found}; {'a tree' if cell.draft else 'the CPU'} rounds differently.")
     for cell in cells:
         if any(warning.startswith(UNSTEADY) for warning in cell.warnings):
-            mismatches.append(f"“{cell.name}” gave other tokens from one repeat to the next.")
-    return TokenCheck(compared=compared, mismatches=tuple(mismatches), ties=tuple(ties))
+            mismatches.setdefault(cell.name, f"“{cell.name}” gave other tokens from one repeat to the next.")
+    return TokenCheck(compared=compared, mismatches=tuple(mismatches.values()), ties=tuple(ties))
