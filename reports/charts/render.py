@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,17 +38,32 @@ _FONT_FAMILY = re.compile(r"font-family:[^;]*;? ?")
 _LONG_DECIMAL = re.compile(r"(\.\d\d)\d+")
 _EXPORT_MARGIN = 28
 _PNG_PIXELS = 40_000_000
+# matplotlib takes its style from one table for the whole process, and its fonts are not thread-safe.
+_DRAWING = threading.Lock()
 
 
 @contextmanager
 def _style(salt: str) -> Iterator[None]:
     """Our style alone, whatever the user's matplotlibrc says. The salt makes ids unique and repeatable."""
-    import matplotlib.style
+    with _DRAWING, _quiet_about_fonts():
+        import matplotlib.style
 
-    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)  # it reports every fallback
-    with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": salt}]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
+        with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": salt}]):
+            yield
+
+
+@contextmanager
+def _quiet_about_fonts() -> Iterator[None]:
+    """matplotlib reports every fallback to another font, and every glyph that none has."""
+    logger = logging.getLogger("matplotlib.font_manager")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def inline_svg(chart: Chart, width: int) -> str:
