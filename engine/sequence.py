@@ -41,8 +41,9 @@ class TokenSequence:
                 f"{len(self.tokens) + len(tokens)} tokens do not fit the context of {self.context}.",
                 "Shorten the text or give a larger --context.",
             )
-        for first in range(0, len(tokens), self.batch):
-            chunk = tokens[first : first + self.batch]
+        step = self.transformer.workload.most_tokens
+        for first in range(0, len(tokens), step):
+            chunk = tokens[first : first + step]
             logits = self.forward(self.transformer.embed(chunk))
             self.tokens.extend(chunk)
         return np.asarray(logits[-1])

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ntbench.engine.gguf.formats import BlockFormat
 
 Floats = NDArray[np.float32]
+Indices = NDArray[np.int32]
+Addresses = NDArray[np.uint64]
 # "interleaved" rotates the pairs (2i, 2i + 1) of a head; "halves" (NeoX) the pairs (i, i + head_size / 2).
 RopeStyle = Literal["interleaved", "halves"]
 
@@ -34,6 +36,11 @@ class AttentionConfig:
     rope_style: RopeStyle
     inv_freq: tuple[float, ...]  # RoPE's radians per position for each pair, with all scaling applied
     norm_epsilon: float  # of the QK norm
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head_size)
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or float(self.head_size**-0.5)
 
     @property
     def query_width(self) -> int:
@@ -48,6 +55,27 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
+class ExpertsConfig:
+    """One layer's experts. Each is a SwiGLU MLP of three slices: its gate, up and down matrices."""
+
+    count: int
+    used: int  # by each token
+    hidden: int
+    width: int  # of an expert's gate
+    formats: tuple[BlockFormat, ...]  # of the slices
+    normalize: bool = True  # whether the chosen experts' softmax weights are scaled to add up to 1
+
+    @property
+    def slice_bytes(self) -> tuple[int, int, int]:
+        gate, up, down = self.formats
+        return (
+            self.width * gate.row_bytes(self.hidden),
+            self.width * up.row_bytes(self.hidden),
+            self.hidden * down.row_bytes(self.width),
+        )
+
+
+@dataclass(frozen=True)
 class Workload:
     """All that a back end must know to size its memory."""
 
@@ -59,11 +87,24 @@ class Workload:
     context: int  # rows in each KV cache
     batch: int  # the most tokens in one pass
     exact: bool = False  # float32 arithmetic throughout, as the reference for the fast kernels
+    experts: tuple[ExpertsConfig, ...] = ()  # one for each layer that has them
+    # A prompt's chunk may have more tokens than `batch`, if it has no mask and few of them give logits.
+    chunk: int = 0
+    widest_layer_output: int = 0  # of any matmul but the output head; needed with `chunk`
+
+    @property
+    def most_tokens(self) -> int:
+        return max(self.batch, self.chunk)
+
+    @property
+    def output_floats(self) -> int:
+        return max(self.batch * self.widest_output, self.chunk * self.widest_layer_output)
 
     def check_fit(self, tokens: int, batch: "Batch") -> None:
         """The kernels trust these sizes, and would write out of bounds."""
         end = batch.start + tokens
-        if tokens > self.batch or not tokens <= end <= self.context or len(batch.positions) != tokens:
+        most = self.most_tokens if batch.mask is None else self.batch
+        if tokens > most or not tokens <= end <= self.context or len(batch.positions) != tokens:
             raise ValueError(f"{tokens} tokens at row {batch.start} do not fit the batch or the context")
         if batch.mask is not None and (len(batch.mask) != tokens or batch.mask.shape[1] > end):
             raise ValueError(f"a mask of shape {batch.mask.shape} does not fit {tokens} tokens")
@@ -146,6 +187,35 @@ class Backend(ABC, Generic[Matrix, Operand, Vector, Cache]):
     @abstractmethod
     def add_bias(self, x: Matrix, bias: Vector) -> None:
         """Add a vector to each row of the residual stream."""
+
+    def route(self, operand: Operand, logits: Matrix, config: ExpertsConfig) -> None:
+        """Choose each token's experts: those with the largest logits, and the lower number in a tie.
+
+        Their weights are the softmax of the logits. `operand` is an RMS norm's output, and is the
+        experts' input. It and the choice hold until the next operation that is not one of the three below.
+        """
+        raise NotImplementedError
+
+    def chosen_experts(self) -> Indices:
+        """Wait for the choice: a row for each token, in ascending order."""
+        raise NotImplementedError
+
+    def add_experts(self, x: Matrix, experts: Indices, slices: Addresses) -> None:
+        """Add the weighted outputs of some of the chosen experts to the tokens that chose them.
+
+        It follows `chosen_experts`. `experts` ascend, within a call and from call to call, and `slices` has
+        the three addresses of each. A token's outputs are added to `x` one by one, in that order, so the
+        result does not depend on how the experts were divided into calls.
+        On a GPU an address is a multiple of 16. Otherwise `WeightRows` says what may be read.
+        """
+        raise NotImplementedError
+
+    def add_resident_experts(self, x: Matrix, first_slices: Sequence[int]) -> None:
+        """`add_experts` for all that were chosen, where each slice of an expert follows that of the last.
+
+        For one token it does not wait for the choice, so it can be part of a `replay`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def download(self, matrix: Matrix) -> Floats:

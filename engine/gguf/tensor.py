@@ -16,7 +16,10 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """A row-major matrix in one of the model's files. A vector has one row."""
+    """A row-major matrix in one of the model's files. A vector has one row.
+
+    A stack of experts is one tall matrix: `rows` counts the rows of all of them.
+    """
 
     name: str
     format: BlockFormat
@@ -24,6 +27,7 @@ class Tensor:
     columns: int
     shard: int
     offset: int  # from the start of the file
+    experts: int = 0  # in a stack
 
     @property
     def row_bytes(self) -> int:

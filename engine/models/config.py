@@ -39,6 +39,17 @@ class ModelConfig:
     tied: bool = field(default=False, compare=False)  # two quantizations of one model may differ in this
     qkv_biases: bool = False
     output_bias: bool = False
+    experts: int = 0  # in each layer; `feed_forward` is then the width of one
+    experts_used: int = 0
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # None is 1 / sqrt(head_size)
+    residual_scale: float = 1.0  # of each sublayer's output
+    logit_divisor: float = 1.0
+
+    @property
+    def stream_epsilon(self) -> float:
+        """The residual stream is kept divided by `residual_scale`. A norm with this epsilon undoes that."""
+        return self.norm_epsilon / self.residual_scale**2
 
     @property
     def head(self) -> str:

@@ -9,7 +9,11 @@ from ntbench.engine.backends.base import Workload
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.models.layers import Layer, Module
-from ntbench.engine.models.ops import Fused, Sublayer
+from ntbench.engine.models.ops import ExpertStacks, Fused, Sublayer
+
+# Each chunk of a prompt reads nearly every expert, so it is large. It is the same under every budget,
+# because the chunks' sizes decide the last bits of the result.
+EXPERT_CHUNK_TOKENS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +45,13 @@ class Model:
     def matrices(self, sublayer: Sublayer) -> tuple[Tensor, ...]:
         return tuple(tensor for fused in self.module(sublayer).matmuls for tensor in fused)
 
+    def expert_layers(self, sublayers: Iterable[Sublayer]) -> tuple[ExpertStacks, ...]:
+        return tuple(filter(None, (self.module(sublayer).experts for sublayer in sublayers)))
+
     def sublayer_bytes(self, *sublayers: Sublayer) -> int:
-        return sum(tensor.size_bytes for sublayer in sublayers for tensor in self.matrices(sublayer))
+        """The weights that one token is multiplied by."""
+        dense = sum(tensor.size_bytes for sublayer in sublayers for tensor in self.matrices(sublayer))
+        return dense + sum(layer.config.used * layer.expert_bytes for layer in self.expert_layers(sublayers))
 
     def reading_order(self, sublayers: Iterable[Sublayer]) -> tuple[Tensor, ...]:
         """The matrices that a pass over `sublayers` multiplies by, ending with the output head."""
@@ -60,10 +69,12 @@ class Model:
         context = min(context, self.config.context)
         modules = [module for layer in self.layers for module in layer]
         matmuls = [(self.output,), *(fused for module in modules for fused in module.matmuls)]
+        widths = [sum(tensor.rows for tensor in fused) for fused in matmuls]
+        experts = tuple(layer.config for layer in self.expert_layers(self.sublayers))
         return Workload(
             hidden=self.config.hidden,
             widest_input=max(fused[0].columns for fused in matmuls),
-            widest_output=max(sum(tensor.rows for tensor in fused) for fused in matmuls),
+            widest_output=max(widths),
             vector_lengths=tuple(
                 sum(part.columns for part in parts) for parts in self.vectors(self.sublayers)
             ),
@@ -71,4 +82,7 @@ class Model:
             context=context,
             batch=min(batch, context),
             exact=exact,
+            experts=experts,
+            chunk=min(EXPERT_CHUNK_TOKENS, context) if experts else 0,
+            widest_layer_output=max(widths[1:]),
         )

@@ -15,7 +15,7 @@ def build_layers(config: ModelConfig, find: Callable[[str, int, int], Tensor]) -
     """`find` gives a tensor by its full name, rows and columns."""
 
     def take_in(index: int) -> Take:
-        return lambda name, rows, columns: find(f"blk.{index}.{name}", rows, columns)
+        return lambda name, rows, columns, experts=0: find(f"blk.{index}.{name}", rows, columns)
 
     family = FAMILIES[config.architecture]
     return tuple(family.layer(config, index, take_in(index)) for index in range(config.layers))
