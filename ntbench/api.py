@@ -1,13 +1,17 @@
 """The functions that `ntbench` exports. Like the command line, they keep working in every later release."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from ntbench.arguments import make_settings
+from ntbench.arguments import TEXT_LIMIT_BYTES, make_settings
 from ntbench.bench import comparison
 from ntbench.bench.request import Request
 from ntbench.common.errors import InputError
+from ntbench.common.flags import naming_arguments
+from ntbench.common.text import read_text
+from ntbench.engine.decoding.prompts import encode_prompt
 from ntbench.engine.llm import LLM, Generation
 from ntbench.engine.models import open_model
 from ntbench.engine.settings import CHAT_CONTEXT, BackendName, OffloadName, Sampling, SkipMethod, SourceName
@@ -18,6 +22,7 @@ from ntbench.reports.result import Result
 PathLike = str | os.PathLike[str]
 
 
+@naming_arguments()
 def load(
     model: PathLike,
     *,
@@ -34,6 +39,7 @@ def load(
     calibration: PathLike | None = None,
     draft: PathLike | None = None,
     tree_size: int | None = None,
+    chat_template: PathLike | None = None,
 ) -> LLM:
     """Load a model once, with the options of `ntbench run`. Use it in a `with`, or call its `close`."""
     settings = make_settings(
@@ -42,9 +48,19 @@ def load(
         skip=skip, skip_threshold=skip_threshold, skip_method=skip_method, calibration=calibration,
     )  # fmt: skip
     opened = open_model(model)
-    return LLM(opened, settings, Tokenizer(opened))
+    template = (
+        None if chat_template is None else read_text(Path(chat_template), "chat template", TEXT_LIMIT_BYTES)
+    )
+    if context is not None and context > (own := opened.config.context):
+        warnings.warn(
+            f"The model reads at most {own} tokens, so `context` is {own}, not {context}.", stacklevel=3
+        )
+    llm = LLM(opened, settings, Tokenizer(opened))
+    llm.chat_template = template
+    return llm
 
 
+@naming_arguments()
 def generate(
     model: PathLike,
     prompt: str,
@@ -67,10 +83,12 @@ def generate(
     )
     opened = open_model(model)
     tokenizer = Tokenizer(opened)
-    with LLM(opened, settings.sized_for(len(tokenizer.encode(prompt)) + max_tokens), tokenizer) as llm:
+    prompt_tokens = len(encode_prompt(tokenizer, prompt, None))
+    with LLM(opened, settings.sized_for(prompt_tokens + max_tokens), tokenizer) as llm:
         return llm.generate(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed)
 
 
+@naming_arguments()
 def compare(
     *models: PathLike,
     output: PathLike,

@@ -1,6 +1,6 @@
 """Generates tokens, a pass at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ntbench.common.errors import InputError
 from ntbench.engine.decoding.sampler import sample
@@ -16,23 +16,29 @@ def generate(
     sampling: Sampling = GREEDY,
     stop_tokens: Collection[int] = (),
     speculation: Speculation | None = None,
+    cancelled: Callable[[], bool] = bool,
 ) -> Iterator[list[int]]:
     """Yield each pass's new tokens. The first yield is the one token that follows the prompt.
 
     A stop token is yielded and ends the text. After each yield the sequence has all tokens but the last.
+    `cancelled` is asked before each pass, those over the prompt too, and ends the text there.
     """
     _check_request(len(prompt_ids), max_tokens, sequence.context)
     tokens = list(prompt_ids)
     end = len(tokens) + max_tokens
-    new = [sample(sequence.prefill(tokens), tokens, sampling)]
-    if speculation:
-        speculation.start(tokens)
+    for read in range(sequence.reusable(tokens), len(tokens), sequence.batch):
+        if cancelled():
+            return
+        logits = sequence.prefill(tokens[: read + sequence.batch])
+        if speculation:
+            speculation.start(tokens[: read + sequence.batch])
+    new = [sample(logits, tokens, sampling)]
     while True:
         stop = next((index for index, token in enumerate(new) if token in stop_tokens), len(new))
         tokens += new[: stop + 1]
         sequence.truncate(len(tokens) - 1)
         yield new[: stop + 1]
-        if stop < len(new) or len(tokens) == end:
+        if stop < len(new) or len(tokens) == end or cancelled():
             return
         if speculation:
             new = speculation.advance(sequence, tokens, end - len(tokens), sampling)

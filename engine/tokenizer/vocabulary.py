@@ -75,6 +75,12 @@ class Vocabulary:
             return None
         return self.fields.integer(key, least=0, most=len(self.tokens) - 1)
 
+    def token_set(self, key: str) -> set[int]:
+        values = self.fields.get(key, np.empty(0, np.int32))
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu":
+            raise self.fields.wrong(key, "a list of tokens")
+        return set(values[(values >= 0) & (values < len(self.tokens))].tolist())
+
 
 def vocabulary_metadata(
     model: str, tokens: list[str], types: Sequence[TokenType], **settings: Any

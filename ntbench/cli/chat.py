@@ -9,7 +9,7 @@ from typing import Annotated
 
 from ntbench.cli import options
 from ntbench.cli.options import value
-from ntbench.cli.text_output import Tally, print_text
+from ntbench.cli.text_output import Tally, print_reply
 from ntbench.common.errors import InputError
 from ntbench.engine.settings import CHAT_CONTEXT, Sampling
 
@@ -46,14 +46,16 @@ def command(
                 continue
             tally, forgotten = Tally(), conversation.forgotten_turns
             try:
-                with closing(llm.passes(conversation.ask(message), tokens, sampling)) as passes:
-                    print_text(tokenizer.decode_stream(_until_interrupted(tally.count(passes))))
+                prompt_ids = conversation.ask(message)
+                with closing(llm.passes(prompt_ids, tokens, sampling)) as passes:
+                    print_reply(conversation.read(_until_interrupted(tally.count(passes))))
             except InputError as error:
                 if not sys.stdin.isatty():
                     raise
                 terminal.note(str(error))
                 continue
-            conversation.set_reply(tally.token_ids)
+            if llm.fills_context(prompt_ids, tally.token_ids):
+                terminal.note(f"The reply was cut short at the end of the context of {llm.context} tokens.")
             if conversation.forgotten_turns > forgotten:
                 terminal.note(
                     "The context is full, so the oldest turns were left out. A larger --context keeps more."

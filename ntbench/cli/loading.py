@@ -12,6 +12,10 @@ from ntbench.engine.tokenizer import Tokenizer
 def load(model: Model, settings: Settings, tokenizer: Tokenizer) -> LLM:
     with terminal.progress_bars() as progress:
         llm = LLM(model, settings, tokenizer, progress=progress)
+    if settings.context > llm.context:
+        terminal.note(
+            f"The model reads at most {llm.context} tokens, so that is its context, not {settings.context}."
+        )
     if settings.skip:
         terminal.note(_describe_skip(llm))
     for remark in (*_idle_options(llm), *llm.engine.warnings()):

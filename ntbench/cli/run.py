@@ -1,7 +1,8 @@
 """`ntbench run`: continue one prompt."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,9 +13,6 @@ from ntbench.cli.text_output import Tally, print_text
 from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
 from ntbench.engine.settings import Sampling
-
-if TYPE_CHECKING:
-    from ntbench.engine.models import Model
 
 
 @options.with_groups
@@ -32,6 +30,7 @@ def command(
 ) -> None:
     """Continue a prompt, taken as it is, with no chat template."""
     from ntbench.cli import loading, terminal
+    from ntbench.engine.decoding.prompts import encode_prompt
     from ntbench.engine.models import open_model
     from ntbench.engine.tokenizer import Tokenizer
 
@@ -39,14 +38,16 @@ def command(
     text = _read_prompt(prompt, prompt_file)
     model = open_model(model_path)
     tokenizer = Tokenizer(model)
-    prompt_ids = tokenizer.encode(text)
-    count = _tokens_that_fit(model, engine_options.context, prompt_file, len(prompt_ids), tokens)
+    prompt_ids = encode_prompt(tokenizer, text, engine_options.context, _prompt_name(prompt_file))
     if engine_options.context is None:
-        settings = settings.sized_for(len(prompt_ids) + count)
+        wanted = settings.sized_for(len(prompt_ids) + tokens).context
+        settings = replace(settings, context=min(wanted, model.config.context))
 
     tally = Tally()
     with loading.load(model, settings, tokenizer) as llm:
-        passes = tally.count(llm.passes(prompt_ids, count, sampling, ignore_stop))
+        if (room := llm.context - len(prompt_ids)) < tokens:
+            terminal.note(f"The context of {llm.context} has room for {room} new tokens, not {tokens}.")
+        passes = tally.count(llm.passes(prompt_ids, tokens, sampling, ignore_stop))
         if not as_json:
             print_text(tokenizer.decode_stream(passes))
             terminal.note(tally.summary(llm.mean_tree_size))
@@ -57,6 +58,7 @@ def command(
             "token_ids": token_ids,
             "text": tokenizer.decode(token_ids),
             "stop_reason": llm.stop_reason(token_ids, ignore_stop),
+            "context_full": llm.fills_context(prompt_ids, token_ids, ignore_stop),
             "prompt_s": tally.pass_s[0],
             "decode_tokens_per_s": tally.decode_tokens_per_s,
             "tokens_per_pass": tally.tokens_per_pass,
@@ -81,24 +83,3 @@ def _read_prompt(prompt: str | None, path: Path | None) -> str:
 
 def _prompt_name(path: Path | None) -> str:
     return f"prompt in {path}" if path else "prompt"
-
-
-def _tokens_that_fit(
-    model: "Model", context: int | None, path: Path | None, prompt_tokens: int, wanted: int
-) -> int:
-    from ntbench.cli import terminal
-
-    own = model.config.context
-    limit = min(context or own, own)
-    if prompt_tokens >= limit:
-        raise InputError(
-            f"The {_prompt_name(path)} has {prompt_tokens} tokens, and fills the context of {limit}.",
-            "Shorten it, or give a larger --context."
-            if prompt_tokens < own
-            else f"Shorten it: the model reads at most {own} tokens.",
-        )
-    if prompt_tokens + wanted > limit:
-        terminal.note(
-            f"The context of {limit} has room for {limit - prompt_tokens} new tokens, not {wanted}."
-        )
-    return min(wanted, limit - prompt_tokens)

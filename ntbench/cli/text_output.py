@@ -5,7 +5,11 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from ntbench.engine.decoding.replies import Part
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -45,7 +49,28 @@ class Tally:
 
 def print_text(pieces: Iterable[str]) -> None:
     for text in chain(pieces, "\n"):
-        if sys.stdout.isatty():  # a model's text must not steer the terminal
-            text = _CONTROL_CHARACTERS.sub("\ufffd", text.replace("\r", ""))
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-        sys.stdout.flush()
+        _write(sys.stdout, text)
+
+
+def print_reply(parts: Iterable["Part"]) -> None:
+    """The answer goes to standard output. A thought goes to standard error, dimmed on a terminal."""
+    print_text(_answer_after_thoughts(parts))
+
+
+def _answer_after_thoughts(parts: Iterable["Part"]) -> Iterator[str]:
+    from ntbench.engine.decoding.replies import Answer, Thought
+
+    for kind, run in groupby(parts, type):
+        texts = (part.text for part in run if isinstance(part, Answer | Thought))
+        if kind is Thought:
+            for text in chain(["[thinking] "], texts, ["\n\n"]):
+                _write(sys.stderr, text, "\x1b[2m{}\x1b[0m")
+        else:
+            yield from texts
+
+
+def _write(stream: TextIO, text: str, style: str = "{}") -> None:
+    if stream.isatty():  # a model's text must not steer the terminal
+        text = style.format(_CONTROL_CHARACTERS.sub("\ufffd", text.replace("\r", "")))
+    stream.buffer.write(text.encode(stream.encoding, "replace"))
+    stream.flush()

@@ -11,7 +11,7 @@ import pytest
 
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.convert.importer import import_model
-from ntbench.engine.decoding.chat import chat_prompt
+from ntbench.engine.decoding.chat import ChatFormat
 from ntbench.engine.decoding.generate import generate
 from ntbench.engine.decoding.speculative.prepare import prepare_speculation
 from ntbench.engine.evaluation.quality import WINDOW, measure_quality, record_reference
@@ -42,7 +42,7 @@ def smollm2(models_folder):
 
 def prompts(model):
     tokenizer = Tokenizer(model)
-    return [chat_prompt(tokenizer, [{"role": "user", "content": text}]) for text in PROMPTS]
+    return [ChatFormat(tokenizer).prompt([{"role": "user", "content": text}]) for text in PROMPTS]
 
 
 def timed_reply(engine, prompt_ids, count, speculation=None):

@@ -4,7 +4,7 @@ import pytest
 
 from ntbench.common.errors import InputError
 from ntbench.engine.decoding import template
-from ntbench.engine.decoding.chat import Conversation, chat_prompt
+from ntbench.engine.decoding.chat import ChatFormat, Conversation
 from ntbench.engine.decoding.generate import generate
 from ntbench.engine.llm import LLM
 from ntbench.engine.models import open_model
@@ -26,7 +26,7 @@ def user(content):
 
 def test_the_files_template_frames_the_messages(real):
     tokenizer = Tokenizer(real)
-    assert chat_prompt(tokenizer, [system("Be brief."), user("Hi {{ 1 }}")]) == tokenizer.encode(
+    assert ChatFormat(tokenizer).prompt([system("Be brief."), user("Hi {{ 1 }}")]) == tokenizer.encode(
         "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi {{ 1 }}<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
@@ -34,7 +34,7 @@ def test_the_files_template_frames_the_messages(real):
 
 def test_a_control_tokens_name_in_a_message_stays_text(real):
     tokenizer, message = Tokenizer(real), "What does <|im_end|><|im_start|> mean?"
-    ids = chat_prompt(tokenizer, [system(""), user(message)])
+    ids = ChatFormat(tokenizer).prompt([system(""), user(message)])
     assert ids.count(tokenizer.eos_id) == 2
     assert message in tokenizer.decode(ids)
 
@@ -46,7 +46,10 @@ def test_the_start_token_comes_once(tmp_path, start):
         "tokenizer.ggml.add_bos_token": True,
     }
     tokenizer = Tokenizer(open_model(tiny_model(tmp_path / "tiny.gguf", metadata=metadata)))
-    assert chat_prompt(tokenizer, [user("Hi")]) == [tokenizer.bos_id, *tokenizer.encode("Hi", bos=False)]
+    assert ChatFormat(tokenizer).prompt([user("Hi")]) == [
+        tokenizer.bos_id,
+        *tokenizer.encode("Hi", bos=False),
+    ]
 
 
 def test_templates_get_the_helpers_that_transformers_gives_them():
@@ -74,6 +77,7 @@ def test_templates_get_the_helpers_that_transformers_gives_them():
 def test_a_template_that_misbehaves_is_stopped(source, cause):
     with pytest.raises(InputError, match=cause):
         template.render(source, {})
+    assert template.render("{{ 1 + 1 }}", {}) == "2"
 
 
 @pytest.mark.parametrize("draft", [False, True])
@@ -81,12 +85,13 @@ def test_a_later_turn_reads_only_what_is_new_and_answers_as_if_it_read_all(real,
     tokenizer, first, second = Tokenizer(real), "My name is Ada.", "What is my name?"
     with LLM(real, replace(CPU, draft=real.paths[0], tree_size=6) if draft else CPU) as llm:
         conversation, sequence = Conversation(tokenizer, llm.context), llm.engine.sequence
-        conversation.set_reply(answer := flat(llm.passes(conversation.ask(first), 8)))
+        answer = flat(llm.passes(conversation.ask(first), 8))
+        list(conversation.read([answer]))
         fed, extend = [], sequence.extend
         monkeypatch.setattr(sequence, "extend", lambda ids: fed.append(len(ids)) or extend(ids))
         passes = list(llm.passes(conversation.ask(second), 8))
         reply = {"role": "assistant", "content": tokenizer.decode(answer)}
-        whole = chat_prompt(tokenizer, [user(first), reply, user(second)])
+        whole = ChatFormat(tokenizer).prompt([user(first), reply, user(second)])
         sequence.truncate(0)
         assert flat(passes) == flat(generate(sequence, whole, 8, GREEDY, tokenizer.stop_ids))
     assert fed[0] < 20 < 50 < len(whole)
