@@ -7,8 +7,9 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, get_args
 
+from ntbench.common import values
 from ntbench.common.errors import InputError
-from ntbench.common.sizes import MAX_BUDGET_BYTES, MIB, parse_size
+from ntbench.common.sizes import MAX_BUDGET_BYTES, MIB
 from ntbench.common.text import read_text
 from ntbench.engine import settings
 from ntbench.engine.settings import Settings, Skip
@@ -26,7 +27,8 @@ _RANGES = {"threads": (1, 256), "context": (1, sys.maxsize), "tree_size": (2, se
 
 def make_settings(spell: Callable[[str], str] = str, /, **options: Any) -> Settings:
     """`options` are the arguments of `ntbench.load`; None is the default. `spell` names one in a message."""
-    given = {name: _checked(name, value, spell(name)) for name, value in options.items() if value is not None}
+    read = {name: _checked(name, value, spell(name)) for name, value in options.items() if value is not None}
+    given = {name: value for name, value in read.items() if value is not None}
     if given.get("backend") == "cpu" and "vram" in given:
         raise InputError(
             f"{spell('vram')} {options['vram']} has no meaning with {spell('backend')} cpu.",
@@ -55,12 +57,22 @@ def _checked(name: str, value: Any, shown: str) -> Any:
         raise InputError(f"{shown} cannot be {value!r}.", "Give a number between 0 and 1.")
     if name in ("vram", "ram"):
         try:
-            size_bytes = parse_size(value) if isinstance(value, str) else value
+            size_bytes = values.budget(value) if isinstance(value, str) else value
         except InputError as error:
             raise InputError(f"{shown}: {error.cause}", error.fix) from error
+        if size_bytes is None:
+            return None
         if not isinstance(size_bytes, Real) or size_bytes < 0 or not size_bytes <= MAX_BUDGET_BYTES:
             raise InputError(f"{shown} cannot be {value!r}.", "Give a size such as 24G, up to 1024T.")
         return int(float(size_bytes))
     if name == "calibration":
         return read_text(Path(value), "calibration text", TEXT_LIMIT_BYTES)
-    return os.fspath(value) if name == "draft" else value
+    return _draft(os.fspath(value)) if name == "draft" else value
+
+
+def _draft(text: str) -> str | None:
+    if os.path.lexists(text):
+        return text
+    if (word := text.strip().lower()) in ("self", "lookup"):
+        return word
+    return None if values.is_nothing(text) else text

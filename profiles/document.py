@@ -1,12 +1,12 @@
 """YAML as nodes that know their line. Scalars stay text, so `no`, `010` and `1:30` mean what they show."""
 
-import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from ntbench.common.values import quoted, suggestion
 from ntbench.profiles.schema import MAX_ALIASES, MAX_DEPTH
 
 _SPACES = str.maketrans("\u00a0\u2007\u202f", "   ")
@@ -23,16 +23,6 @@ class LineError(Exception):
 
 def line_of(node: Node) -> int:
     return int(node.start_mark.line) + 1
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def suggestion(word: str, known: Iterable[str], plural: str) -> str:
-    choices = list(known)
-    close = difflib.get_close_matches(word[:60], choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"The {plural} are: {', '.join(choices)}."
 
 
 def compose(text: str) -> Node | None:

@@ -11,13 +11,14 @@ from yaml import MappingNode, Node
 
 from ntbench.common.errors import InputError
 from ntbench.common.text import read_text
+from ntbench.common.values import Reader, duration_s, quoted, suggestion, whole_number
 from ntbench.profiles import document, schema, values
 from ntbench.profiles.document import LineError, line_of
 from ntbench.profiles.schema import DefaultModel, MatrixEntry, ModelSpec, Point, Profile, SyntheticModel
 
 BUILTIN_NAMES = ("quick", "review", "ssd", "rtx3090-70b")
 
-_AXES: dict[str, values.Reader] = {
+_AXES: dict[str, Reader] = {
     "model": values.choice_or_path(schema.ModelChoice),
     "placement": values.choice(schema.Placement),
     "source": values.choice(schema.Source),
@@ -29,15 +30,15 @@ _AXES: dict[str, values.Reader] = {
     "skip": values.skip,
     "skip_method": values.choice(schema.SkipMethod),
     "draft": values.optional(values.choice_or_path(schema.BuiltinDraft)),
-    "prompt_tokens": values.whole_number(1, 2**20),
+    "prompt_tokens": whole_number(1, 2**20),
 }
-_SETTINGS: dict[str, values.Reader] = {
+_SETTINGS: dict[str, Reader] = {
     "description": values.prose,
-    "layers": values.whole_number(1, 1024),
-    "repeats": values.whole_number(1, schema.MAX_REPEATS),
-    "tokens": values.whole_number(schema.MIN_TOKENS, schema.MAX_TOKENS),
-    "seconds": values.duration_s,
-    "timeout": values.duration_s,
+    "layers": whole_number(1, 1024),
+    "repeats": whole_number(1, schema.MAX_REPEATS),
+    "tokens": whole_number(schema.MIN_TOKENS, schema.MAX_TOKENS),
+    "seconds": duration_s,
+    "timeout": duration_s,
     "prompt": values.prose,
 }
 
@@ -51,8 +52,8 @@ def load_profile(name_or_file: str) -> Profile:
         path = Path(name_or_file)
         if not path.suffix and "/" not in name and not path.is_file():
             raise InputError(
-                f"{document.quoted(name_or_file)} is neither a built-in profile nor a file.",
-                document.suggestion(name, BUILTIN_NAMES, "built-in profiles"),
+                f"{quoted(name_or_file)} is neither a built-in profile nor a file.",
+                suggestion(name, BUILTIN_NAMES, "built-in profiles"),
             )
     # Text, not bytes: the result stores it, and PyYAML reads neither UTF-32 nor UTF-16 with no mark.
     return parse_profile(read_text(path, "profile", schema.MAX_FILE_BYTES), path)
@@ -74,7 +75,7 @@ def _check_version(root: Node) -> None:
     for key, node in root.value if isinstance(root, MappingNode) else ():
         if document.key_name(key) != "version":
             continue
-        version = _read(node, "version", values.whole_number(1, 10**6))
+        version = _read(node, "version", whole_number(1, 10**6))
         if version > schema.VERSION:
             raise LineError(
                 line_of(node),
@@ -83,7 +84,7 @@ def _check_version(root: Node) -> None:
             )
 
 
-def _read(node: Node, key: str, read: values.Reader) -> Any:
+def _read(node: Node, key: str, read: Reader) -> Any:
     try:
         return read(document.scalar(node, key))
     except InputError as error:

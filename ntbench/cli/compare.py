@@ -8,6 +8,7 @@ import typer
 from ntbench.cli import options
 from ntbench.cli.options import value
 from ntbench.common.errors import InputError
+from ntbench.common.values import duration_s
 
 
 def command(
@@ -37,7 +38,9 @@ def command(
 ) -> None:
     """Measure a matrix of ways to run a model, and write a report."""
     flags = options.settings(backend=backend, threads=threads, vram=vram, ram=ram)
-    for option, size_bytes in (("--vram", flags.vram_bytes), ("--ram", flags.ram_bytes)):
+    for option, given, size_bytes in (("--vram", vram, flags.vram_bytes), ("--ram", ram, flags.ram_bytes)):
+        if given and size_bytes is None:
+            raise InputError(f"{option} {given} cannot lift a profile's budgets.", "Leave the option out.")
         if size_bytes == 0:
             raise InputError(f"{option} 0 is too small for any plan.", "Give a size such as 24G.")
     time_limit_s = _seconds(time_limit)
@@ -58,8 +61,6 @@ def command(
 
 
 def _seconds(text: str | None) -> float | None:
-    from ntbench.profiles.values import duration_s
-
     try:
         return None if text is None else duration_s(text)
     except InputError as error:

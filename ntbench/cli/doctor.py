@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ntbench.common.errors import InputError
+from ntbench.common.text import escaped
 
 if TYPE_CHECKING:
     from ntbench.hostprep.doctor.diagnosis import Diagnosis
@@ -24,9 +25,9 @@ _COLOURS = {
 
 
 def _row(word: str, text: str, *details: str) -> None:
-    typer.echo(f"  {typer.style(f'{word:<9}', fg=_COLOURS.get(word))} {text}".rstrip())
+    typer.echo(f"  {typer.style(f'{word:<9}', fg=_COLOURS.get(word))} {escaped(text)}".rstrip())
     for detail in details:
-        typer.echo(" " * 14 + detail)
+        typer.echo(" " * 14 + escaped(detail))
 
 
 def _show(diagnosis: "Diagnosis") -> None:
@@ -75,7 +76,8 @@ def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "D
     diagnosis = diagnose(host := LiveHost(models=models))
     if save:
         save_snapshot(host, save)
-        typer.echo(f"Saved {save}, without serial numbers, UUIDs, or names of hosts and users.", err=True)
+        saved = f"Saved {save}, without serial numbers, UUIDs, or names of hosts and users."
+        typer.echo(escaped(saved), err=True)
     return diagnosis
 
 

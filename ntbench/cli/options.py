@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from ntbench.arguments import make_settings
+from ntbench.cli.parsing import parser
+from ntbench.common.values import number_or_nothing
 from ntbench.engine.settings import BackendName, OffloadName, Settings, SkipMethod, SourceName
 
 
@@ -17,7 +19,7 @@ def value(metavar: str, text: str, *names: str, **limits: Any) -> Any:
 
 
 def choice(text: str) -> Any:
-    return typer.Option(case_sensitive=False, help=text)
+    return typer.Option(help=text)
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A GGUF file, or the folder of a split one.")]
@@ -58,7 +60,10 @@ class EngineOptions:
     source: Source = None
     offload: Offload = None
     context: Context = None
-    skip: Annotated[float | None, value("FRACTION", "Skip this share of the layers' bytes. Lossy.")] = None
+    skip: Annotated[
+        float | None,
+        value("FRACTION", "Skip this share of the layers' bytes. Lossy.", parser=parser(number_or_nothing)),
+    ] = None
     skip_threshold: Annotated[
         float | None, value("COSINE", "Skip each layer whose output is this similar to its input. Lossy.")
     ] = None

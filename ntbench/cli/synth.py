@@ -11,7 +11,7 @@ from ntbench.cli import options
 def command(
     size: Annotated[
         Literal["1b", "8b", "70b"],
-        typer.Argument(case_sensitive=False, help="The Llama 3 model whose shape to take."),
+        typer.Argument(help="The Llama 3 model whose shape to take."),
     ],
     output: options.GgufOutput,
     quant: Annotated[Literal["q4_k_m", "q6_k", "q8_0"], options.choice("The weights' types.")] = "q4_k_m",

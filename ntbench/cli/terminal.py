@@ -4,19 +4,28 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import rich.progress
 from rich.console import Console
+from rich.text import Text
 
 from ntbench.common.progress import Progress
+from ntbench.common.text import escaped
 
 _PIPE_WIDTH = 160
+
+
+class _EscapingConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string comes through here, a table's cells too. None may drive the terminal."""
+        return super().render_str(escaped(text), **options)
 
 
 def console(*, stderr: bool = False) -> Console:
     """A console on which users' text stays text: style it with `rich.text.Text`, never with markup."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPE_WIDTH
-    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+    return _EscapingConsole(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 def note(message: str) -> None:
@@ -25,6 +34,7 @@ def note(message: str) -> None:
 
 def print_json(document: object) -> None:
     sys.stdout.write(json.dumps(document, indent=2, allow_nan=False) + "\n")
+    sys.stdout.flush()
 
 
 @contextmanager
@@ -45,7 +55,7 @@ def progress_bars() -> Iterator[Progress]:
 
     def advance(task: str, done: float, total: float) -> None:
         if task not in tasks:
-            tasks[task] = bars.add_task(task)
+            tasks[task] = bars.add_task(escaped(task))
         bars.update(tasks[task], completed=done, total=total)
         if done >= total:
             bars.remove_task(tasks.pop(task))

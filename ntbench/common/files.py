@@ -43,8 +43,13 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
 
 
+def shortened(name: str, most_bytes: int) -> str:
+    """A file system limits a name's bytes, not its characters."""
+    return os.fsencode(name)[:most_bytes].decode(errors="ignore")
+
+
 def _partial_prefix(target: Path) -> str:
-    return f".{target.name[:100]}."
+    return f".{shortened(target.name, 100)}."
 
 
 @contextmanager

@@ -49,3 +49,8 @@ def not_text(what: str, error: UnicodeDecodeError) -> InputError:
 def printable(text: str, stand_in: str = "?", keep: str = "\n") -> str:
     """Replace the unprintable characters, except those in `keep`, so that none can control a terminal."""
     return "".join(letter if letter.isprintable() or letter in keep else stand_in for letter in text)
+
+
+def escaped(text: str) -> str:
+    """As `printable`, with each such character spelt out, so that a user can still tell the name."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -5,7 +5,7 @@ import sys
 
 from typer.testing import CliRunner
 
-from ntbench.cli import app
+from ntbench.cli.commands import app
 
 CPU = ("--backend", "cpu", "--threads", "1")
 

@@ -1,7 +1,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from ntbench.cli import app
+from ntbench.cli.commands import app
 from ntbench.common.errors import InputError
 from ntbench.reports.storage import save_result
 from tests.reports.made_up import bare_cell, result_of
@@ -54,3 +54,8 @@ def test_bad_arguments_are_refused_and_nothing_is_written(report, tmp_path, argu
         report(*arguments)
     assert cause in str(refused.value)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_a_files_name_cannot_drive_the_terminal(report, tmp_path):
+    assert report("a", "-o", "x\x1b[45m\x9b.md").stderr == "Wrote x\\x1b[45m\\x9b.md\n"
+    assert (tmp_path / "x\x1b[45m\x9b.md").is_file()

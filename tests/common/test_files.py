@@ -59,3 +59,10 @@ def test_the_cache_follows_xdg_and_ignores_a_relative_path(monkeypatch, tmp_path
     assert cache_folder() == tmp_path / "elsewhere/ntbench"
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     assert cache_folder() == tmp_path / ".cache/ntbench"
+
+
+@pytest.mark.parametrize("letter", ["a", "é", "語", "𠮷", "\udcff"], ids=ascii)
+def test_writes_to_the_longest_name_that_is_legal(tmp_path, letter):
+    path = tmp_path / (letter * (255 // len(os.fsencode(letter))))
+    write_atomically(path, "text")
+    assert list(tmp_path.iterdir()) == [path]

@@ -19,7 +19,7 @@ import typer
 from typer.testing import CliRunner
 
 import ntbench
-from ntbench.cli import app
+from ntbench.cli.commands import app
 from tests.models import tiny_model
 
 TESTS = Path(__file__).parents[1]

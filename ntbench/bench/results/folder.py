@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ntbench.common.errors import InputError, NtbenchError, RefusedError
-from ntbench.common.files import cache_folder, opened
+from ntbench.common.files import cache_folder, opened, shortened
 from ntbench.reports.storage import RESULT_NAME
 
 REPORT_NAME = "report.html"
@@ -18,7 +18,7 @@ DEFAULT_PARENT = Path("ntbench-reports")
 
 
 def new_folder(profile_name: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", profile_name)[:60]
+    name = shortened(re.sub(r"[^\w.-]+", "-", profile_name), 60)
     return _unused(DEFAULT_PARENT / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{name}")
 
 

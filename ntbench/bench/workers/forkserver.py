@@ -94,4 +94,5 @@ def serve(parent: int, control: socket.socket, preload: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), sys.argv[3:])
+    with suppress(ConnectionError):  # the parent has left, and our standard error is the user's
+        serve(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), sys.argv[3:])

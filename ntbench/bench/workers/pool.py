@@ -80,9 +80,9 @@ class Workers:
             )
 
     def _stop_server(self) -> None:
-        self._control.close()
         self._server.kill()
         self._server.wait()
+        self._control.close()
 
     def _restart_server(self) -> None:
         self._stop_server()

@@ -1,0 +1,34 @@
+"""The list of commands. A command imports what it needs when it runs, so that `--help` stays quick."""
+
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from ntbench.cli.parsing import with_our_parsers
+from ntbench.common.version import __version__
+
+# Each command is the function `command` of the module with its name.
+_COMMANDS = (
+    "doctor", "compare", "report", "profiles", "plan", "run", "chat",
+    "import_", "synth", "setup", "stage", "bind", "unbind",
+)  # fmt: skip
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _name in _COMMANDS:
+    app.command(_name.rstrip("_"))(with_our_parsers(import_module(f"ntbench.cli.{_name}").command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"ntbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run and measure language models that are larger than the GPU."""
