@@ -21,20 +21,25 @@ TINY = {
     "vocabulary": 512,
     "context": 2048,
 }
+_EXPERTS = {"experts": 8, "experts_used": 2}
+_SCALARS = {"embedding_scale": 0.75, "attention_scale": 0.1875, "residual_scale": 0.5, "logit_divisor": 1.25}
+_OF_FAMILY = {"qwen3moe": _EXPERTS, "granitemoe": _EXPERTS | _SCALARS}
 
 
 def tiny_model(
-    path, quant="q8_0", *, architecture="llama", seed=0, metadata=None, llama3_rope=False, **sizes
+    path, quant="q8_0", *, architecture="llama", seed=0, metadata=None, types=None, llama3_rope=False, **sizes
 ):
     """Write a random model and return its path. Greedy decoding never gives a stop token.
 
     `quant` is "q4_k_m" or any tensor type. `sizes` are fields of `ModelConfig`, such as `layers` or `tied`.
     `metadata` adds or replaces GGUF keys, and removes those given as None.
+    `types` gives single tensors another type: {"blk.1.ffn_down_exps.weight": "Q6_K"}.
+    "qwen3moe" and "granitemoe" have 8 experts with 2 used, unless told. "llama" with experts is Mixtral.
     """
-    config = ModelConfig(architecture, **TINY | sizes)
+    config = ModelConfig(architecture, **TINY | _OF_FAMILY.get(architecture, {}) | sizes)
     if llama3_rope:
         config = config.with_llama3_rope(8, config.context // 4)
-    synthesize(Path(path), config, quant.upper(), name="Tiny", seed=seed, metadata=metadata)
+    synthesize(Path(path), config, quant.upper(), name="Tiny", seed=seed, metadata=metadata, types=types)
     return Path(path)
 
 

@@ -57,7 +57,7 @@ def _convert(folder: Path, name: str, output: Path, quantization: str, progress:
         | general_metadata(name, quantization)
         | convert_vocabulary(folder, document, config.vocabulary),
         {
-            tensor: (choose_format(tensor, config, quantization, *size), *size)
+            tensor: (choose_format(tensor, config, quantization, size.rows, size.columns), size)
             for tensor, size in tensor_shapes(config).items()
         },
     )

@@ -52,13 +52,13 @@ def match_tensors(
 ) -> dict[str, StoredTensor]:
     """The source of each GGUF tensor. A stored tensor that would be left over is refused."""
     matched = {}
-    for name, (rows, columns) in tensor_shapes(config).items():
+    for name, shape in tensor_shapes(config).items():
         if name == ROPE_FACTORS:
             continue
         source = stored.get(_stored_name(name))
         if source is None:
             raise damaged(folder, f"the tensor {_stored_name(name)} is missing")
-        expected = (columns,) if rows == 1 else (rows, columns)
+        expected = shape.dimensions
         if source.dimensions != expected:
             problem = (
                 f"{source.name} has the shape {source.dimensions}, where config.json calls for {expected}"

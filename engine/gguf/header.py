@@ -82,13 +82,14 @@ class Header:
 
     def _tensor(self, entry: TensorEntry, shard: int, data_start: int) -> Tensor:
         block_format = self._format(entry)
-        columns, rows, *higher = (*entry.dimensions, 1, 1)
-        if not columns or not rows or set(higher) - {1} or columns % block_format.block_weights:
+        columns, rows, matrices, *higher = (*entry.dimensions, 1, 1, 1)
+        if 0 in entry.dimensions or set(higher) - {1} or columns % block_format.block_weights:
             shape = " x ".join(map(str, reversed(entry.dimensions)))
             raise damaged(
                 self.path, f"the {block_format.name} tensor {shown(entry.name)} has the shape {shape}"
             )
-        return Tensor(entry.name, block_format, rows, columns, shard, data_start + entry.offset)
+        offset, experts = data_start + entry.offset, matrices if matrices > 1 else 0
+        return Tensor(entry.name, block_format, matrices * rows, columns, shard, offset, experts)
 
     def _format(self, entry: TensorEntry) -> BlockFormat:
         if entry.ggml_id in _FORMATS_BY_ID:

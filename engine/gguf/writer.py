@@ -18,7 +18,7 @@ from ntbench.common.errors import InputError, NtbenchError
 from ntbench.common.sizes import format_size, round_up
 from ntbench.engine.gguf.formats import FILE_TYPES, BlockFormat
 from ntbench.engine.gguf.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBER_CODES, STRING
-from ntbench.engine.gguf.tensor import Tensor
+from ntbench.engine.gguf.tensor import Tensor, TensorShape
 
 _VERSION = 3
 _QUANTIZATION_VERSION = 2
@@ -41,8 +41,8 @@ def general_metadata(name: str, quantization: str) -> dict[str, Any]:
     }
 
 
-def lay_out(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[BlockFormat, int, int]]) -> Layout:
-    """Place the tensors, given as a format, rows and columns, one after the other.
+def lay_out(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[BlockFormat, TensorShape]]) -> Layout:
+    """Place the tensors, given as a format and a shape, one after the other.
 
     A Python int is stored as uint32 and a float as float32; NumPy values keep their types.
     """
@@ -50,11 +50,11 @@ def lay_out(metadata: Mapping[str, Any], tensors: Mapping[str, tuple[BlockFormat
     parts += (_string(key) + _value(value) for key, value in metadata.items())
     placed = []
     offset = 0
-    for name, (block_format, rows, columns) in tensors.items():
-        dimensions = (columns,) if rows == 1 else (columns, rows)
+    for name, (block_format, shape) in tensors.items():
+        dimensions = shape.dimensions[::-1]
         count = len(dimensions)
         parts += _string(name), struct.pack(f"<I{count}QIQ", count, *dimensions, block_format.ggml_id, offset)
-        placed.append(Tensor(name, block_format, rows, columns, 0, offset))
+        placed.append(Tensor(name, block_format, shape.rows, shape.columns, 0, offset, shape.experts))
         offset = round_up(offset + placed[-1].size_bytes, DEFAULT_ALIGNMENT)
     header = b"".join(parts)
     start = round_up(len(header), DEFAULT_ALIGNMENT)

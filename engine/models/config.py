@@ -12,11 +12,14 @@ from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 1024
+MAX_EXPERTS = 1024  # in one layer
+MAX_EXPERTS_USED = 32
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
 OUTPUT_NORM = "output_norm.weight"
 ROPE_FACTORS = "rope_freqs.weight"
+ROUTER = "ffn_gate_inp.weight"  # in each layer
 
 
 @dataclass(frozen=True)
@@ -86,14 +89,25 @@ class ModelConfig:
         }
         if self.rope_scale != 1:
             settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(self.rope_scale)}
+        if self.experts:
+            settings |= {
+                "expert_count": self.experts,
+                "expert_used_count": self.experts_used,
+                "expert_feed_forward_length": self.feed_forward,
+            }
+        scalars = {
+            "embedding_scale": float(self.embedding_scale),
+            "residual_scale": float(self.residual_scale),
+            "logit_scale": float(self.logit_divisor),
+        }
+        if self.attention_scale or set(scalars.values()) != {1}:
+            settings |= scalars | {"attention.scale": float(self.attention_scale or self.head_size**-0.5)}
         named = {f"{self.architecture}.{key}": value for key, value in settings.items()}
         return {"general.architecture": self.architecture, **named}
 
 
 def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> ModelConfig:
     """`own` holds the architecture's own keys. RoPE factors are a tensor: here they are all 1."""
-    if own.integer("expert_count", 0, least=0):
-        raise unsupported(own.path, "a mixture of experts", "Choose a dense model.")
     if not own.flag("attention.causal", True):
         raise unsupported(own.path, "attention that is not causal", "Choose a model that generates text.")
     hidden, heads = own.integer("embedding_length"), own.integer("attention.head_count")
@@ -101,11 +115,13 @@ def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> 
     context = own.integer("context_length")
     # Up to the length of a sliding window, full attention is the same thing.
     window = own.integer("attention.sliding_window", 0, least=0)
+    experts = own.integer("expert_count", 0, least=0)
+    has_own_width = experts and own.has("expert_feed_forward_length")
     config = ModelConfig(
         architecture=own.prefix.rstrip("."),
         layers=own.integer("block_count", most=MAX_LAYERS),
         hidden=hidden,
-        feed_forward=own.integer("feed_forward_length"),
+        feed_forward=own.integer("expert_feed_forward_length" if has_own_width else "feed_forward_length"),
         heads=heads,
         kv_heads=own.integer("attention.head_count_kv", heads),
         head_size=head_size,
@@ -118,8 +134,11 @@ def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> 
         tied=OUTPUT not in tensor_names,
         qkv_biases="blk.0.attn_q.bias" in tensor_names,
         output_bias="blk.0.attn_output.bias" in tensor_names,
+        experts=experts,
+        experts_used=own.integer("expert_used_count", most=experts) if experts else 0,
     )
     check_heads(own, config)
+    check_experts(own, config)
     for key in ("attention.value_length", "rope.dimension_count"):
         if (size := own.integer(key, head_size)) != head_size:
             raise unsupported(own.path, f"{own.prefix}{key} = {size} with heads of size {head_size}")
@@ -131,6 +150,17 @@ def check_heads(fields: Fields, config: ModelConfig) -> None:
         raise damaged(fields.path, f"its {config.heads} heads cannot share {config.kv_heads} key-value heads")
     if config.head_size % 2:
         raise damaged(fields.path, f"its head size, {config.head_size}, is odd")
+
+
+def check_experts(fields: Fields, config: ModelConfig) -> None:
+    if config.experts and not (
+        2 <= config.experts <= MAX_EXPERTS and config.experts_used <= MAX_EXPERTS_USED
+    ):
+        raise unsupported(
+            fields.path,
+            f"{config.experts_used:,} of {config.experts:,} experts for each token",
+            f"Choose a model with 2 to {MAX_EXPERTS:,} experts a layer and up to {MAX_EXPERTS_USED} used.",
+        )
 
 
 def _rope_scale(own: Fields) -> float:

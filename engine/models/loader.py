@@ -47,7 +47,7 @@ def open_model(path: str | os.PathLike[str]) -> Model:
         synthetic=first.fields.flag(SYNTHETIC_KEY, False),
         config=config,
         embedding=tensors[EMBEDDING],
-        layers=build_layers(config, lambda name, rows, columns: tensors[name]),
+        layers=build_layers(config, lambda name, shape: tensors[name]),
         output_norm=tensors[OUTPUT_NORM],
         output=tensors[config.head],
         metadata=first.metadata,
@@ -80,13 +80,11 @@ def _check_tensors(path: Path, tensors: Mapping[str, Tensor], config: ModelConfi
         raise unsupported(
             path, f"a variant of {config.architecture} with the tensor {shown(unused[0])}{more}"
         )
-    for name, (rows, columns) in expected.items():
+    for name, shape in expected.items():
         if name not in tensors:
             raise damaged(path, f"the tensor {name} is missing")
-        found = tensors[name]
-        if (found.rows, found.columns) != (rows, columns):
-            sizes = f"{found.rows} x {found.columns}, where its settings call for {rows} x {columns}"
-            raise damaged(path, f"the tensor {name} is {sizes}")
+        if (found := tensors[name].shape) != shape:
+            raise damaged(path, f"the tensor {name} is {found}, where its settings call for {shape}")
 
 
 def _rope_factors(headers: Sequence[Header], tensor: Tensor) -> tuple[float, ...]:

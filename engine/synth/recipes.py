@@ -10,7 +10,7 @@ from ntbench.engine.gguf.fields import Fields
 from ntbench.engine.gguf.formats import FILE_TYPES, FORMATS
 from ntbench.engine.gguf.writer import Layout, general_metadata, lay_out
 from ntbench.engine.models import Model
-from ntbench.engine.models.config import ModelConfig
+from ntbench.engine.models.config import ROUTER, ModelConfig
 from ntbench.engine.models.loader import SYNTHETIC_KEY
 from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.synth.content import Content
@@ -74,17 +74,25 @@ def synthesize(
     name: str,
     seed: int = 0,
     metadata: Mapping[str, Any] | None = None,
+    types: Mapping[str, str] | None = None,
     progress: Progress = silent,
 ) -> None:
     """Write a model of any shape. `quantization` is "Q4_K_M" or the name of one type.
 
-    `metadata` adds or replaces keys, and removes those that it gives as None.
+    `metadata` adds or replaces keys, and removes those that it gives as None. `types` gives single
+    tensors another type, by name.
     """
-    layout = _layout(config, quantization, name, metadata)
+    layout = _layout(config, quantization, name, metadata, types)
     write_content(path, Content(layout, config, seed), progress)
 
 
-def _layout(config: ModelConfig, quantization: str, name: str, metadata: Mapping[str, Any] | None) -> Layout:
+def _layout(
+    config: ModelConfig,
+    quantization: str,
+    name: str,
+    metadata: Mapping[str, Any] | None,
+    types: Mapping[str, str] | None = None,
+) -> Layout:
     keys = {
         **config.metadata(),
         **general_metadata(name, quantization if quantization in FILE_TYPES else f"{quantization}_S"),
@@ -92,19 +100,25 @@ def _layout(config: ModelConfig, quantization: str, name: str, metadata: Mapping
         **synthetic_vocabulary(config.vocabulary),
         **(metadata or {}),
     }
+    shapes = tensor_shapes(config)
+    chosen = {
+        tensor: "F32" if shape.rows == 1 else _matrix_type(tensor, config, quantization)
+        for tensor, shape in shapes.items()
+    }
     tensors = {
-        tensor: (FORMATS["F32" if rows == 1 else _matrix_type(tensor, config, quantization)], rows, columns)
-        for tensor, (rows, columns) in tensor_shapes(config).items()
+        tensor: (FORMATS[kind], shapes[tensor]) for tensor, kind in {**chosen, **(types or {})}.items()
     }
     return lay_out({key: value for key, value in keys.items() if value is not None}, tensors)
 
 
 def _matrix_type(name: str, config: ModelConfig, quantization: str) -> str:
+    if name.endswith(ROUTER):
+        return "F32"
     if quantization != "Q4_K_M":
         return quantization
     if name == config.head:
         return "Q6_K"
-    if name.endswith(("attn_v.weight", "ffn_down.weight")):
+    if name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
         layer, eighth = int(name.split(".")[1]), config.layers // 8
         if layer < eighth or layer >= 7 * config.layers // 8 or (layer - eighth) % 3 == 2:
             return "Q6_K"

@@ -1,5 +1,6 @@
 """Models that exist only as sizes, for the planner."""
 
+from dataclasses import replace
 from itertools import count
 
 from ntbench.engine.gguf.formats import FORMATS
@@ -20,7 +21,9 @@ def sized_model(layers, hidden, feed_forward, vocabulary, formats=("Q4_K",), tie
         "llama", layers, hidden, feed_forward, heads, max(1, heads // 8), 128, vocabulary, 8192
     )
     embedding = tensor(vocabulary, hidden)
-    body = build_layers(config, lambda name, rows, columns: tensor(rows, columns))
+    body = build_layers(
+        config, lambda name, shape: replace(tensor(shape.rows, shape.columns), experts=shape.experts)
+    )
     output = embedding if tied else tensor(vocabulary, hidden)
     return Model("sized", (), "", "", True, config, embedding, body, tensor(1, hidden), output, {})
 

@@ -1,12 +1,13 @@
-"""Llama 2 and 3. Mistral and SmolLM2 files use this architecture too."""
+"""Llama 2 and 3. Mistral, Mixtral and SmolLM2 files use this architecture too."""
 
 from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.models.family import Family
-from ntbench.engine.models.layers import Attention, FeedForward, Layer, Take
+from ntbench.engine.models.layers import Attention, FeedForward, Layer, MixtureOfExperts, Take
 
 
 def layer(config: ModelConfig, index: int, take: Take) -> Layer:
-    return Layer(Attention(config, take, "interleaved"), FeedForward(config, take))
+    ffn = MixtureOfExperts if config.experts else FeedForward
+    return Layer(Attention(config, take, "interleaved"), ffn(config, take))
 
 
 _HF_TYPES = {"llama": {}, "mistral": {"use_sliding_window": True}}

@@ -4,6 +4,7 @@ import pytest
 
 from ntbench.common.errors import InputError
 from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.gguf.tensor import TensorShape
 from ntbench.engine.gguf.writer import lay_out
 from ntbench.engine.models import open_model
 from ntbench.engine.models.config import ModelConfig
@@ -28,7 +29,7 @@ TENSORS = {name: (FORMATS["F32"], *size) for name, size in tensor_shapes(SHAPE).
 def write_gguf(path, metadata, tensors):
     layout = lay_out(
         {key: value for key, value in metadata.items() if value is not None},
-        {name: value for name, value in tensors.items() if value is not None},
+        {name: (value[0], TensorShape(*value[1:])) for name, value in tensors.items() if value is not None},
     )
     path.write_bytes(layout.header.ljust(layout.file_bytes, b"\0"))
     return path

@@ -19,7 +19,6 @@ PLAIN_FREQUENCIES = 10000.0 ** (-np.arange(8) / 8)
         ({"general.architecture": "gemma3"}, "architecture 'gemma3'"),
         ({"general.architecture": "\x1b[2J"}, r"'\x1b[2J'"),
         ({"general.type": "adapter"}, "LoRA"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
         ({"llama.attention.causal": False}, "not causal"),
         ({"llama.rope.scaling.type": "yarn"}, "'yarn' RoPE scaling"),
         ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor"),

@@ -41,7 +41,7 @@ def greedy_tokens(path, count=24):
 )
 def test_the_presets_have_the_parameters_of_llama_3(size, parameters):
     tensors = tensor_shapes(replace(SHAPES[size], rope_factors=()))
-    assert sum(rows * columns for rows, columns in tensors.values()) == parameters
+    assert sum(rows * columns for rows, columns, _ in tensors.values()) == parameters
 
 
 def test_the_70b_has_the_size_of_a_real_q4_k_m():
