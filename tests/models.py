@@ -27,7 +27,16 @@ _OF_FAMILY = {"qwen3moe": _EXPERTS, "granitemoe": _EXPERTS | _SCALARS}
 
 
 def tiny_model(
-    path, quant="q8_0", *, architecture="llama", seed=0, metadata=None, types=None, llama3_rope=False, **sizes
+    path,
+    quant="q8_0",
+    *,
+    architecture="llama",
+    seed=0,
+    metadata=None,
+    types=None,
+    routed=False,
+    llama3_rope=False,
+    **sizes,
 ):
     """Write a random model and return its path. Greedy decoding never gives a stop token.
 
@@ -35,11 +44,21 @@ def tiny_model(
     `metadata` adds or replaces GGUF keys, and removes those given as None.
     `types` gives single tensors another type: {"blk.1.ffn_down_exps.weight": "Q6_K"}.
     "qwen3moe" and "granitemoe" have 8 experts with 2 used, unless told. "llama" with experts is Mixtral.
+    `routed` makes them route as a real model does. Its tokens then count up, whatever the experts hold.
     """
     config = ModelConfig(architecture, **TINY | _OF_FAMILY.get(architecture, {}) | sizes)
     if llama3_rope:
         config = config.with_llama3_rope(8, config.context // 4)
-    synthesize(Path(path), config, quant.upper(), name="Tiny", seed=seed, metadata=metadata, types=types)
+    synthesize(
+        Path(path),
+        config,
+        quant.upper(),
+        name="Tiny",
+        seed=seed,
+        metadata=metadata,
+        types=types,
+        routed=routed,
+    )
     return Path(path)
 
 

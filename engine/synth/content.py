@@ -11,16 +11,20 @@ from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.gguf.writer import Layout
 from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, ModelConfig
 from ntbench.engine.synth.noise import tame
+from ntbench.engine.synth.routing import TokenWalk
 from ntbench.engine.synth.vocabulary import STOP_TOKENS
 
 CHUNK_BYTES = 8 * MIB
 MARGIN_BYTES = 4 * KIB  # on both sides of a chunk, for the blocks that cross its ends
 _STEP_WORDS = 64 * KIB  # random words are made a cache's worth at a time
+_STEP_ROWS = 96
 _LOGIT_DEVIATION = 3.0
 
 
 class Content:
-    def __init__(self, layout: Layout, config: ModelConfig, seed: int) -> None:
+    def __init__(self, layout: Layout, config: ModelConfig, seed: int, routed: bool = False) -> None:
+        """`routed` takes the embedding and the head from a `TokenWalk`."""
+        self._walk = TokenWalk(config, seed) if routed else None
         self.size_bytes = layout.file_bytes
         self._config = config
         self._seed = seed
@@ -48,14 +52,32 @@ class Content:
         for tensor in self._matrices[bisect_right(self._ends, start) :]:
             if tensor.offset >= end:
                 break
+            walk = self._walk if tensor.name in (EMBEDDING, self._config.head) else None
             block_bytes = tensor.format.block_bytes
             low = max(0, start - tensor.offset) // block_bytes * block_bytes
             high = min(tensor.size_bytes, round_up(end - tensor.offset, block_bytes))
-            tame(buffer[tensor.offset + low - origin :][: high - low], tensor.format, self._deviation(tensor))
+            blocks = buffer[tensor.offset + low - origin :][: high - low]
+            if walk:
+                self._copy_rows(walk, tensor, low, blocks)
+            else:
+                tame(blocks, tensor.format, self._deviation(tensor))
         for offset, content in self._fixed.items():
             if offset < end and start < offset + len(content):
                 part = np.frombuffer(content, np.uint8)[max(0, start - offset) : end - offset]
                 buffer[max(start, offset) - origin :][: len(part)] = part
+
+    def _copy_rows(self, walk: TokenWalk, tensor: Tensor, start: int, out: NDArray[np.uint8]) -> None:
+        """Fill `out` with the tensor's bytes from `start` on."""
+        done = 0
+        while done < len(out):
+            first, skipped = divmod(start + done, tensor.row_bytes)
+            if tensor.name == EMBEDDING:
+                rows = walk.embedding(first, _STEP_ROWS)
+            else:
+                rows = walk.head(first, _STEP_ROWS, self._deviation(tensor))
+            part = rows[skipped:][: len(out) - done]
+            out[done:][: len(part)] = part
+            done += len(part)
 
     def _deviation(self, tensor: Tensor) -> float:
         """A matrix keeps its input's size, so the residual stream grows only as the root of the depth."""

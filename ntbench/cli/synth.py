@@ -10,8 +10,8 @@ from ntbench.cli import options
 
 def command(
     size: Annotated[
-        Literal["1b", "8b", "70b"],
-        typer.Argument(help="The Llama 3 model whose shape to take."),
+        Literal["1b", "8b", "70b", "30b-a3b", "80b-a3b", "235b-a22b"],
+        typer.Argument(help="The shape: a Llama 3, or a Qwen3 mixture of experts."),
     ],
     output: options.GgufOutput,
     quant: Annotated[Literal["q4_k_m", "q6_k", "q8_0"], options.choice("The weights' types.")] = "q4_k_m",
