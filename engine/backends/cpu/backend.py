@@ -9,11 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, Floats, WeightRows, Workload
+from ntbench.engine.backends.base import (
+    Addresses,
+    AttentionConfig,
+    Backend,
+    Batch,
+    ExpertsConfig,
+    Floats,
+    Indices,
+    WeightRows,
+    Workload,
+)
 from ntbench.engine.backends.cpu import library, ops
+from ntbench.engine.backends.cpu.experts import ExpertScratch
+from ntbench.engine.backends.cpu.ops import FLOAT_BYTES
 from ntbench.engine.backends.memory import HostBuffer
 
-FLOAT_BYTES = 4
 # A search over skipped sublayers makes an unbounded number of keys.
 MAX_RECORDINGS = 64
 
@@ -75,6 +86,41 @@ class _RopeTable:
         self._cosines[: len(angles)], self._sines[: len(angles)] = np.cos(angles), np.sin(angles)
 
 
+class _Routing:
+    """The latest choice of experts, and the calls that make and follow it."""
+
+    def __init__(self, workload: Workload, threads: int) -> None:
+        self._threads = threads
+        choices = workload.most_tokens * max(config.used for config in workload.experts)
+        self._scratch = ExpertScratch(set(workload.experts), choices, threads, workload.exact)
+        self._chosen, self._weights = np.empty(choices, np.int32), np.empty(choices, np.float32)
+        self._choices = np.empty((choices, 2), np.uint32)
+        self._starts = np.empty(max(config.count for config in workload.experts) + 1, np.uint32)
+        self._addresses = [
+            array.ctypes.data for array in (self._chosen, self._weights, self._choices, self._starts)
+        ]
+
+    def route(self, operand: CpuMatrix, logits: CpuMatrix, config: ExpertsConfig) -> ops.RouteOp:
+        self._operand, self._config, self._mlps = operand, config, self._scratch.mlps[config]
+        sizes = (self._threads, operand.rows, config.count, config.used, config.normalize)
+        return ops.RouteOp(*sizes, logits.memory.address, *self._addresses)
+
+    def chosen(self) -> Indices:
+        return self._chosen[: self._operand.rows * self._config.used].reshape(self._operand.rows, -1).copy()
+
+    def add(self, x: CpuMatrix, experts: list[int] | None, slices: Sequence[int]) -> ops.AddExpertsOp:
+        """With no `experts` it adds them all, and `slices` are those of the first."""
+        operand, count = self._operand, self._config.count
+        inputs = (ctypes.addressof(self._mlps), operand.rows, operand.memory.address)
+        op = ops.AddExpertsOp(*inputs, x.memory.address, *self._addresses[2:], count)
+        op.slices = (ctypes.c_uint64 * len(slices))(*slices)
+        if experts is not None:
+            if len(slices) != 3 * len(experts) or not all(0 <= expert < count for expert in experts):
+                raise ValueError(f"experts {experts} must be below {count}, with three slices each")
+            op.expert_count, op.experts = len(experts), (ctypes.c_int32 * len(experts))(*experts)
+        return op
+
+
 class CpuBackend(Backend[CpuMatrix, CpuMatrix, CpuVector, CpuKvCache]):
     """Scratch memory is sized for the largest batch, but takes RAM only as far as it is used."""
 
@@ -82,14 +128,16 @@ class CpuBackend(Backend[CpuMatrix, CpuMatrix, CpuVector, CpuKvCache]):
         self._workload = workload
         self._threads = threads
         self._library = library.best()
-        batch = workload.batch
+        batch = workload.most_tokens
         self._residual = HostBuffer(batch * workload.hidden * FLOAT_BYTES)
         self._operand = HostBuffer(batch * workload.widest_input * FLOAT_BYTES)
         self._quantized = HostBuffer(ops.quantized_bytes(batch, workload.widest_input))
-        self._output = HostBuffer(batch * workload.widest_output * FLOAT_BYTES)
+        self._output = HostBuffer(workload.output_floats * FLOAT_BYTES)
         score_rows = round_up(workload.context, ops.KEY_TILE)
         self._scores = HostBuffer(threads * ops.QUERY_TILE * score_rows * FLOAT_BYTES)
         self._rope_tables = {config: _RopeTable(config, batch) for config in set(workload.attentions)}
+        if workload.experts:
+            self._routing = _Routing(workload, threads)
         self._tokens = 0
         self._recorded_ops: list[ops.Op] | None = None
         self._recordings: OrderedDict[Hashable, tuple[ops.Recording, CpuMatrix]] = OrderedDict()
@@ -162,6 +210,7 @@ class CpuBackend(Backend[CpuMatrix, CpuMatrix, CpuVector, CpuKvCache]):
             scores=self._scores.address,
             out=out.memory.address,
             epsilon=config.norm_epsilon,
+            scale=config.score_scale,
         )
         if bias:
             op.bias = bias.address
@@ -178,6 +227,18 @@ class CpuBackend(Backend[CpuMatrix, CpuMatrix, CpuVector, CpuKvCache]):
 
     def add_bias(self, x: CpuMatrix, bias: CpuVector) -> None:
         self._run(ops.AddBiasOp(self._threads, x.rows, x.columns, x.memory.address, bias.address))
+
+    def route(self, operand: CpuMatrix, logits: CpuMatrix, config: ExpertsConfig) -> None:
+        self._run(self._routing.route(operand, logits, config))
+
+    def chosen_experts(self) -> Indices:
+        return self._routing.chosen()
+
+    def add_experts(self, x: CpuMatrix, experts: Indices, slices: Addresses) -> None:
+        self._run(self._routing.add(x, experts.tolist(), slices.ravel().tolist()))
+
+    def add_resident_experts(self, x: CpuMatrix, first_slices: Sequence[int]) -> None:
+        self._run(self._routing.add(x, None, first_slices))
 
     def download(self, matrix: CpuMatrix) -> Floats:
         return matrix.values().copy()

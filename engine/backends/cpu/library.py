@@ -39,6 +39,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
         ) from error
     library.dequantize.argtypes = [c_void_p, c_size_t, c_size_t, c_void_p]
     library.replay.argtypes = [c_void_p, c_size_t]
+    library.sum_experts.argtypes = [c_void_p] * 5
     library.best_instruction_set.restype = c_size_t
     library.is_amd.restype = c_bool
     return library

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu.library import prefers_one_stream
 
+FLOAT_BYTES = 4
 STRIP = 256
 QUANTIZED_STRIP_BYTES = 416
 KEY_TILE = 64
 QUERY_TILE = 4
 WIDEST_VECTOR = 16
+WAVE_ROWS = 256
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -90,7 +92,34 @@ class AttentionOp(Op):
     _fields_ = (
         _fields(c_size_t, "threads tokens heads kv_heads head_size cache_rows value_width rope_halves")
         + _fields(c_void_p, "batch qkv bias query_norm key_norm keys values scores out")
-        + _fields(c_float, "epsilon")
+        + _fields(c_float, "epsilon scale")
+    )
+
+
+class RouteOp(Op):
+    function = "route"
+    _fields_ = _fields(c_size_t, "threads tokens count used normalize") + _fields(
+        c_void_p, "logits chosen weights choices starts"
+    )
+
+
+class ExpertMlps(Structure):
+    _fields_ = (
+        _fields(c_size_t, "threads used hidden width exact one_stream")
+        + _fields(c_size_t * 3, "ggml_ids slice_bytes")
+        + _fields(c_void_p, "states gate_up activated quantized")
+    )
+
+
+class AddExpertsOp(Op):
+    function = "add_experts"
+    _fields_ = (
+        _fields(c_void_p, "mlps")
+        + _fields(c_size_t, "tokens")
+        + _fields(c_void_p, "x out choices starts")
+        + _fields(c_size_t, "expert_count")
+        + _fields(ctypes.POINTER(ctypes.c_int32), "experts")
+        + _fields(ctypes.POINTER(ctypes.c_uint64), "slices")
     )
 
 

@@ -10,10 +10,13 @@ from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
 from tests.engine.backends.rig import (
     AttentionLayer,
+    ExpertsLayer,
     Rig,
     attention_config,
     attention_layer,
     causal,
+    experts_config,
+    experts_layer,
     qkv_width,
     relative_error,
     tree,
@@ -169,6 +172,16 @@ class BackendContract:
         layer = attention_layer(target, rope_style=rope_style)
         assert layer.error(causal(0, 20, first_position=1_000_003)) < self.attention_tolerance
 
+    @each_precision
+    def test_scores_can_have_a_scale_of_their_own(self, target, exact):
+        layer = attention_layer(target, head_size=64, scale=1 / 64, exact=exact)
+        for batch in (causal(0, 70), causal(70, 1), causal(71, 3)):
+            assert layer.error(batch) < self.attention_tolerance
+
+    def test_a_chunk_can_be_larger_than_a_batch(self, target):
+        layer = attention_layer(target, batch=8, chunk=300)
+        assert layer.error(causal(0, 300)) < self.attention_tolerance
+
     def test_a_tree_sees_only_its_ancestors(self, target):
         layer = attention_layer(target)
         layer.error(causal(0, 60))
@@ -236,3 +249,85 @@ class BackendContract:
         kept = first.copy()
         rig.logits(rig.hidden(2), weights)
         np.testing.assert_array_equal(first, kept)
+
+    def experts_tolerance(self, names, exact):
+        """The errors of three matmuls add up."""
+        return 3 * max(self.tolerance(name, exact) for name in names.split())
+
+    @each_format
+    @each_precision
+    def test_experts_agree_with_gguf(self, target, name, exact):
+        size = 256 if FORMATS[name].block_weights == 256 else 96
+        layer = experts_layer(target, name, count=4, used=2, hidden=size, width=size, exact=exact)
+        for tokens in (1, 3, 40):
+            assert layer.error(layer.rig.hidden(tokens)) < self.experts_tolerance(name, exact), tokens
+
+    @pytest.mark.parametrize(
+        ("names", "options"),
+        [
+            ("Q4_K Q4_K Q6_K", {"hidden": 256, "width": 512}),
+            ("Q4_K Q5_K Q8_0", {"hidden": 768, "width": 96}),
+            ("Q4_0 F16 Q4_K", {"hidden": 96, "width": 768}),
+            ("BF16 Q8_0 Q6_K", {"hidden": 64, "width": 1536}),
+            ("Q8_0 Q8_0 F16", {"hidden": 1536, "width": 64}),
+            ("Q4_0", {"hidden": 32, "width": 32, "count": 512, "used": 10}),
+            ("F32", {"hidden": 32, "count": 60, "used": 4, "normalize": False}),
+            ("F32", {"hidden": 32, "count": 5, "used": 1, "normalize": False}),
+            ("F32", {"hidden": 32, "count": 2, "used": 2}),
+        ],
+        ids=lambda value: "-".join(map(str, value.values() if isinstance(value, dict) else value.split())),
+    )
+    def test_experts_of_many_shapes(self, target, names, options):
+        layer = experts_layer(target, names, **{"count": 4, "used": 2} | options)
+        for tokens in (1, 5, 300):
+            assert layer.error(layer.rig.hidden(tokens)) < self.experts_tolerance(names, False), tokens
+
+    def test_experts_take_a_whole_chunk(self, target):
+        layer = experts_layer(target, hidden=64, width=64, chunk=4096)
+        assert layer.error(layer.rig.hidden(4096)) < 2 * self.experts_tolerance("Q8_0", False)
+
+    @pytest.mark.parametrize("tokens", [1, 5, 40])
+    def test_the_lower_expert_wins_a_tie(self, target, tokens):
+        layer = experts_layer(target, "F32", count=100, used=4, hidden=32, width=32)
+        router = np.zeros((100, 32))
+        router[[3, 35, 36, 67, 99], 0], router[70, 0] = 1, 2
+        layer.set_router(router)
+        hidden = layer.rig.hidden(tokens)
+        for first, expected in ((1, [3, 35, 36, 70]), (-1, [0, 1, 2, 4]), (0, [0, 1, 2, 3])):
+            hidden[:, 0] = first * np.sign(layer.norm[0])
+            assert layer.chosen(hidden).tolist() == [expected] * tokens
+
+    @pytest.mark.parametrize("normalize", [True, False])
+    def test_large_router_logits_do_not_overflow(self, target, normalize):
+        layer = experts_layer(target, "F32", normalize=normalize, exact=True)
+        layer.set_router(layer.rig.normal(8, 96) * 100)
+        assert layer.error(layer.rig.hidden(9)) < self.experts_tolerance("F32", True)
+
+    @pytest.mark.parametrize("tokens", [1, 40])
+    def test_a_nan_still_chooses_experts_that_exist(self, target, tokens):
+        """The choice becomes an address."""
+        layer = experts_layer(target)
+        chosen = layer.chosen(np.full((tokens, 96), np.nan, np.float32))
+        assert np.isin(chosen, range(8)).all()
+        assert (np.diff(chosen) > 0).all()
+
+    @each_precision
+    @pytest.mark.parametrize("names", ["Q4_K Q4_K Q8_0", "F16"])
+    def test_where_experts_lie_and_how_calls_divide_them_changes_no_bit(self, target, names, exact):
+        layer = experts_layer(target, names, hidden=256, width=64, exact=exact)
+        for tokens in (1, 4, 150):
+            hidden = layer.rig.hidden(tokens)
+            resident = layer.resident(hidden)
+            for experts_per_call in (1, 2, 8):
+                np.testing.assert_array_equal(layer.in_calls(hidden, experts_per_call), resident)
+            np.testing.assert_array_equal(layer.in_calls(hidden, 5, layer.copied_slices_of), resident)
+
+    def test_a_replayed_token_chooses_its_own_experts_in_each_layer(self, target):
+        configs = (experts_config("Q8_0"), experts_config("Q4_0 Q4_0 F16", count=20, used=5, width=160))
+        rig = Rig(target, hidden=96, experts=configs)
+        first, second = (ExpertsLayer(rig, config) for config in configs)
+        for hidden in rig.normal(4, 1, 96):
+            expected = second.in_calls(first.in_calls(hidden, 2), 2)
+            x = rig.begin(hidden)
+            replayed = rig.ops.replay("key", lambda x=x: second.add_resident(first.add_resident(x)))
+            np.testing.assert_array_equal(rig.ops.download(replayed), expected)

@@ -13,6 +13,26 @@ def swiglu(gate_up):
     return gate * np.exp(-np.logaddexp(0, -gate)) * up
 
 
+def route(logits, config):
+    """Each token's experts in ascending order, and their weights."""
+    logits = np.asarray(logits, np.float64)
+    chosen = np.sort(np.argsort(-logits, axis=1, kind="stable")[:, : config.used], axis=1)
+    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+    weights = np.take_along_axis(shares, chosen, axis=1)
+    return chosen, weights / (weights if config.normalize else shares).sum(axis=1, keepdims=True)
+
+
+def mix_experts(x, chosen, weights, matrices_of):
+    """`matrices_of` gives an expert's gate, up and down matrices."""
+    out = np.zeros(x.shape)
+    for expert in np.unique(chosen):
+        gate, up, down = matrices_of(expert)
+        tokens, places = np.nonzero(chosen == expert)
+        activated = swiglu(np.hstack([x[tokens] @ gate.T, x[tokens] @ up.T]))
+        out[tokens] += weights[tokens, places, None] * (activated @ down.T)
+    return out
+
+
 def rope(heads, positions, config):
     """Apply RoPE to an array of shape (tokens, heads, head size)."""
     half = config.head_size // 2
@@ -55,7 +75,7 @@ class Attention:
         keys, values = np.repeat(
             self.cache[:, :end].astype(np.float64), config.heads // config.kv_heads, axis=2
         )
-        scores = np.einsum("thd,rhd->htr", rope(query, batch.positions, config), keys) / config.head_size**0.5
+        scores = np.einsum("thd,rhd->htr", rope(query, batch.positions, config), keys) * config.score_scale
         scores = np.where(visible_rows(batch), scores, -np.inf)
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
         shares /= shares.sum(axis=-1, keepdims=True)

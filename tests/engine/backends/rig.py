@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, WeightRows, Workload
+from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, ExpertsConfig, WeightRows, Workload
 from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks, reference
 
@@ -18,9 +19,11 @@ class Target:
     copy_in: Callable[[np.ndarray], int]  # copies bytes into the back end's memory, and returns their address
 
 
-def attention_config(head_size=32, heads=4, kv_heads=2, rope_style="interleaved", rope_base=500_000.0):
+def attention_config(
+    head_size=32, heads=4, kv_heads=2, rope_style="interleaved", rope_base=500_000.0, scale=None
+):
     inv_freq = tuple(rope_base ** (-2 * pair / head_size) for pair in range(head_size // 2))
-    return AttentionConfig(heads, kv_heads, head_size, rope_style, inv_freq, norm_epsilon=1e-5)
+    return AttentionConfig(heads, kv_heads, head_size, rope_style, inv_freq, norm_epsilon=1e-5, scale=scale)
 
 
 def qkv_width(config):
@@ -62,13 +65,27 @@ class Rig:
         exact=False,
         context=320,
         batch=160,
+        experts=(),
+        chunk=0,
     ):
         self.width, self.epsilon = hidden, epsilon
         widest_input = max(hidden, inputs, *(config.query_width for config in attentions))
-        widest_output = max(hidden, outputs, *map(qkv_width, attentions))
+        widest_output = max(
+            hidden, outputs, *map(qkv_width, attentions), *(config.count for config in experts)
+        )
         vectors = (widest_output,) * 4 * (1 + len(attentions))
         self.workload = Workload(
-            hidden, widest_input, widest_output, vectors, attentions, context, batch, exact
+            hidden,
+            widest_input,
+            widest_output,
+            vectors,
+            attentions,
+            context,
+            batch,
+            exact,
+            experts,
+            chunk,
+            widest_output,
         )
         self.ops = target.backend(self.workload)
         self.copy_in = target.copy_in
@@ -145,8 +162,95 @@ def attention_layer(target, *, bias=False, norms=False, **options):
     """A layer on a rig of its own. `options` go to `attention_config` or to `Rig`."""
     own = {
         name: options.pop(name)
-        for name in ("head_size", "heads", "kv_heads", "rope_style")
+        for name in ("head_size", "heads", "kv_heads", "rope_style", "scale")
         if name in options
     }
     config = attention_config(**own)
     return AttentionLayer(Rig(target, attentions=(config,), **options), config, bias=bias, norms=norms)
+
+
+def experts_config(names="Q8_0", count=8, used=3, hidden=96, width=96, normalize=True):
+    """`names` is one format, or those of gate, up and down."""
+    formats = tuple(FORMATS[name] for name in np.resize(names.split(), 3))
+    return ExpertsConfig(count, used, hidden, width, formats, normalize)
+
+
+class ExpertsLayer:
+    """One layer of experts, on a rig's back end and on the reference."""
+
+    def __init__(self, rig, config):
+        self.rig, self.config = rig, config
+        shapes = [(config.width, config.hidden)] * 2 + [(config.hidden, config.width)]
+        self._stacks = [
+            blocks.random_blocks(format.name, config.count * rows, columns, seed).reshape(
+                config.count, rows, -1
+            )
+            for seed, (format, (rows, columns)) in enumerate(zip(config.formats, shapes, strict=True))
+        ]
+        self.first_slices = [rig.copy_in(stack.reshape(-1, stack.shape[-1])) for stack in self._stacks]
+        # Small inputs keep the gates where SiLU bends.
+        self.norm = ((1 + rig.normal(config.hidden) / 4) * 4 / config.hidden**0.5).astype(np.float32)
+        self._norm = rig.ops.vector(self.norm)
+        self.set_router(rig.normal(config.count, config.hidden) / 4)
+        self.matrices_of = cache(self._dequantize)
+
+    def _dequantize(self, expert):
+        pairs = zip(self.config.formats, self._stacks, strict=True)
+        return [blocks.values_of(format.name, stack[expert]) for format, stack in pairs]
+
+    def set_router(self, values):
+        self._router = self.rig.dense(values)
+
+    def slices_of(self, experts):
+        offsets = np.outer(experts, self.config.slice_bytes).astype(np.uint64)
+        return np.array(self.first_slices, np.uint64) + offsets
+
+    def _logits(self, x):
+        operand = self.rig.ops.rms_norm(x, self._norm, self.rig.epsilon)
+        return operand, self.rig.project(operand, self._router)
+
+    def route(self, x):
+        self.rig.ops.route(*self._logits(x), self.config)
+
+    def chosen(self, hidden):
+        self.route(self.rig.begin(hidden))
+        return self.rig.ops.chosen_experts()
+
+    def add_resident(self, x):
+        self.route(x)
+        self.rig.ops.add_resident_experts(x, self.first_slices)
+        return x
+
+    def resident(self, hidden):
+        return self.rig.ops.download(self.add_resident(self.rig.begin(hidden)))
+
+    def in_calls(self, hidden, experts_per_call, slices_of=None):
+        ops, x = self.rig.ops, self.rig.begin(hidden)
+        self.route(x)
+        experts = np.unique(ops.chosen_experts())
+        for some in np.split(experts, range(experts_per_call, len(experts), experts_per_call)):
+            ops.add_experts(x, some, (slices_of or self.slices_of)(some))
+        return ops.download(x)
+
+    def copied_slices_of(self, experts):
+        """As a cache has them: each slice at an address of its own."""
+        return np.array([[self.rig.copy_in(stack[e]) for stack in self._stacks] for e in experts], np.uint64)
+
+    def expected_route(self, hidden):
+        """From the back end's own logits, since a near tie may round either way."""
+        return reference.route(self.rig.ops.download(self._logits(self.rig.begin(hidden))[1]), self.config)
+
+    def error(self, hidden):
+        """Of what the experts add. The choice must be the reference's."""
+        chosen, weights = self.expected_route(hidden)
+        np.testing.assert_array_equal(self.chosen(hidden), chosen)
+        normed = reference.rms_norm(hidden, self.norm, self.rig.epsilon)
+        expected = reference.mix_experts(normed, chosen, weights, self.matrices_of)
+        return relative_error(self.resident(hidden) - hidden, expected)
+
+
+def experts_layer(target, names="Q8_0", *, exact=False, chunk=320, **options):
+    """A layer on a rig of its own. `options` go to `experts_config`."""
+    config = experts_config(names, **options)
+    sizes = {"hidden": config.hidden, "context": chunk, "batch": 16, "chunk": chunk}
+    return ExpertsLayer(Rig(target, experts=(config,), exact=exact, **sizes), config)

@@ -6,7 +6,8 @@ import pytest
 
 from ntbench.engine.backends.base import Batch
 from ntbench.engine.backends.cpu.backend import CpuBackend
-from tests.engine.backends import blocks
+from ntbench.engine.backends.cpu.experts import CpuExperts
+from tests.engine.backends import blocks, reference
 from tests.engine.backends.contract import (
     PARENTS,
     BackendContract,
@@ -14,7 +15,7 @@ from tests.engine.backends.contract import (
     each_format,
     each_precision,
 )
-from tests.engine.backends.rig import Rig, Target, attention_layer, causal, tree
+from tests.engine.backends.rig import Rig, Target, attention_layer, causal, experts_layer, tree
 
 
 @pytest.fixture
@@ -56,6 +57,45 @@ def test_the_thread_count_changes_no_bit(target):
 
     for threads in (2, 7, 300):
         np.testing.assert_array_equal(attend(threads), attend(1))
+
+
+@pytest.mark.parametrize("names", ["Q8_0", "F16 Q4_0 F32"])
+def test_experts_are_the_same_alone_in_a_batch_and_on_any_threads(target, names):
+    def mix(threads, cuts):
+        layer = experts_layer(replace(target, backend=partial(CpuBackend, threads=threads)), names, count=4)
+        return np.vstack([layer.resident(part) for part in np.split(layer.rig.hidden(320), cuts)])
+
+    whole = mix(1, [])
+    for threads, cuts in ((2, []), (7, [1, 2, 5, 30])):
+        np.testing.assert_array_equal(mix(threads, cuts), whole)
+
+
+@pytest.mark.parametrize(("experts", "rows"), [([8], 1), ([-1], 1), ([1, 2], 1)])
+def test_refuses_experts_that_would_leave_its_memory(target, experts, rows):
+    layer = experts_layer(target)
+    layer.route(x := layer.rig.begin(layer.rig.hidden(1)))
+    with pytest.raises(ValueError, match="must be below 8"):
+        layer.rig.ops.add_experts(x, np.int32(experts), layer.slices_of(range(rows)))
+
+
+@each_precision
+@pytest.mark.parametrize("kept", [[], [2], [0, 1, 3]], ids=str)
+def test_the_cpu_sums_its_share_of_a_tokens_experts(target, exact, kept):
+    names = "Q4_K Q4_K Q8_0"
+    layer = experts_layer(target, names, used=4, hidden=256)
+    chosen, x, weights = np.array([6, 1, 7, 3]), layer.rig.hidden(1) / 4, layer.rig.normal(4)
+    slices = layer.slices_of(chosen)
+    slices[np.setdiff1d(range(4), kept), 0] = 0
+
+    def run(threads):
+        out = np.full_like(x, np.nan)
+        CpuExperts(layer.config, threads, exact).run(*(a.ctypes.data for a in (x, slices, weights, out)))
+        return out
+
+    expected = reference.mix_experts(x, chosen[None, kept], weights[None, kept], layer.matrices_of)
+    tolerance = BackendContract().experts_tolerance(names, exact)
+    assert np.linalg.norm(run(1) - expected) <= tolerance * np.linalg.norm(expected)
+    np.testing.assert_array_equal(run(5), run(1))
 
 
 def test_a_head_need_not_fill_whole_vectors(target):

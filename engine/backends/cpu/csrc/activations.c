@@ -24,17 +24,19 @@ static void rms_norm_token(const void *job, size_t token, size_t worker) {
 
 EXPORT void rms_norm(const RmsNormOp *op) { run_parallel(rms_norm_token, op, op->tokens, op->threads); }
 
-static void swiglu_token(const void *job, size_t token, size_t worker) {
-    const SwigluOp *op = job;
-    size_t columns = op->columns;
-    const float *gates = op->gate_up + 2 * token * columns, *ups = gates + columns;
-    float *out = op->out + token * columns;
+void swiglu_row(const float *gate_up, size_t columns, float *out) {
+    const float *gates = gate_up, *ups = gates + columns;
     for (size_t i = 0; i < columns; i += LANES) {
         F32xN gate = load_f32(gates + i, columns - i);
         F32xN decay = exp_negative(blend(gate < 0, gate, -gate));
         F32xN sigmoid = blend(gate < 0, decay, splat(1)) / (1 + decay);
         store_f32(out + i, gate * sigmoid * load_f32(ups + i, columns - i), columns - i);
     }
+}
+
+static void swiglu_token(const void *job, size_t token, size_t worker) {
+    const SwigluOp *op = job;
+    swiglu_row(op->gate_up + 2 * token * op->columns, op->columns, op->out + token * op->columns);
 }
 
 EXPORT void swiglu(const SwigluOp *op) { run_parallel(swiglu_token, op, op->tokens, op->threads); }
@@ -76,11 +78,14 @@ static void quantize_run(const float *x, size_t run, QuantizedStrip *out) {
     out->sum_of_16[2 * run + 1] = scale * sums[1];
 }
 
+void quantize_row(const float *x, size_t columns, QuantizedStrip *out, size_t stride) {
+    for (size_t column = 0; column < columns; column += 32)
+        quantize_run(x + column, column % STRIP / 32, out + column / STRIP * stride);
+}
+
 static void quantize_token(const void *job, size_t token, size_t worker) {
     const QuantizeOp *op = job;
-    for (size_t column = 0; column < op->columns; column += 32)
-        quantize_run(op->x + token * op->columns + column, column % STRIP / 32,
-                     op->out + column / STRIP * op->tokens + token);
+    quantize_row(op->x + token * op->columns, op->columns, op->out + token, op->tokens);
 }
 
 EXPORT void quantize(const QuantizeOp *op) { run_parallel(quantize_token, op, op->tokens, op->threads); }

@@ -111,7 +111,7 @@ static Tile find_tile(const AttentionOp *op, size_t unit, size_t worker) {
 }
 
 static void score(const AttentionOp *op, const Tile *tile) {
-    float scale = 1 / sqrtf(op->head_size);
+    float scale = op->scale;
     for (size_t row = 0; row < tile->rows; row += SPAN * LANES) {
         F32xN sums[QUERY_TILE][SPAN];
         weighted_sums(keys_at(op, tile->kv_head, row), KEY_TILE, op->head_size, tile->queries, sums, SPAN);

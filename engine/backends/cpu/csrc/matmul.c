@@ -132,7 +132,27 @@ static void matmul_unit(const void *job, size_t index, size_t worker) {
     else store_sums(&unit, sums, unit.row_gap);
 }
 
-EXPORT void matmul(const MatmulOp *op) {
-    size_t groups = ceil_div(op->tokens, TOKEN_GROUP);
-    run_parallel(matmul_unit, op, groups * units_per_group(op), op->threads);
+static size_t count_units(const MatmulOp *op) {
+    return ceil_div(op->tokens, TOKEN_GROUP) * units_per_group(op);
+}
+
+EXPORT void matmul(const MatmulOp *op) { run_parallel(matmul_unit, op, count_units(op), op->threads); }
+
+typedef struct {
+    const MatmulOp *ops;
+    size_t first_units[WAVE_ROWS + 1];
+} Matmuls;
+
+static void grouped_unit(const void *job, size_t index, size_t worker) {
+    const Matmuls *matmuls = job;
+    size_t i = 0;
+    while (index >= matmuls->first_units[i + 1]) i++;
+    matmul_unit(&matmuls->ops[i], index - matmuls->first_units[i], worker);
+}
+
+void grouped_matmul(const MatmulOp *ops, size_t count, size_t threads) {
+    Matmuls matmuls = {.ops = ops};
+    for (size_t i = 0; i < count; i++)
+        matmuls.first_units[i + 1] = matmuls.first_units[i] + count_units(&ops[i]);
+    run_parallel(grouped_unit, &matmuls, matmuls.first_units[count], threads);
 }

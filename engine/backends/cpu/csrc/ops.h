@@ -70,7 +70,50 @@ typedef struct {
     uint16_t *values;  // [kv_head][cache_rows][value_width]
     float *scores;  // scratch, [thread][QUERY_TILE][cache_rows]
     float *out;
-    float epsilon;
+    float epsilon, scale;
 } AttentionOp;
 
+// A token's choice of an expert.
+typedef struct {
+    uint32_t token;
+    float weight;
+} Choice;
+
+typedef struct {
+    size_t threads, tokens, count, used, normalize;
+    const float *logits;
+    int32_t *chosen;  // [token][used]
+    float *weights;   // scratch, [token][used]
+    Choice *choices;  // grouped by expert
+    uint32_t *starts;  // [count + 1]: where each expert's choices begin
+} RouteOp;
+
+#define WAVE_ROWS 256
+
+// One layer's experts, with scratch memory for a wave. The slices are gate, up and down.
+typedef struct {
+    size_t threads, used, hidden, width, exact, one_stream;
+    size_t ggml_ids[3], slice_bytes[3];
+    float *states;  // [row][hidden]: the inputs, then the outputs
+    float *gate_up, *activated;
+    QuantizedStrip *quantized;
+} ExpertMlps;
+
+typedef struct {
+    const ExpertMlps *mlps;
+    size_t tokens;
+    const float *x;
+    float *out;
+    const Choice *choices;
+    const uint32_t *starts;
+    size_t expert_count;
+    const int32_t *experts;  // NULL for all of them, stacked: `slices` then has only the first one's
+    const uint8_t *const (*slices)[3];
+} AddExpertsOp;
+
 void normalize(const float *x, const float *weight, size_t count, float epsilon, float *out);
+void swiglu_row(const float *gate_up, size_t columns, float *out);
+// The row's strips go `stride` apart.
+void quantize_row(const float *x, size_t columns, QuantizedStrip *out, size_t stride);
+// Up to WAVE_ROWS matmuls as one job for the pool.
+void grouped_matmul(const MatmulOp *ops, size_t count, size_t threads);

@@ -40,6 +40,7 @@ static struct {
     APART Task *task;
     const void *job;
     _Atomic size_t threads;
+    _Atomic int64_t awake_until_ns;
     Signal jobs_posted, units_left;
     struct {
         APART _Atomic Share share;
@@ -102,7 +103,10 @@ static void *serve(void *index) {
         uint32_t posted = pool.jobs_posted.value;
         size_t threads = pool.threads;
         if (worker < threads) work(worker, threads);
-        await_change(&pool.jobs_posted, posted, worker < threads ? SPIN_NS : 0, YIELD_AFTER_NS);
+        int64_t awake_ns = pool.awake_until_ns - now_ns();
+        if (worker >= threads) await_change(&pool.jobs_posted, posted, 0, 0);
+        else if (awake_ns > SPIN_NS) await_change(&pool.jobs_posted, posted, awake_ns, SPIN_NS);
+        else await_change(&pool.jobs_posted, posted, SPIN_NS, YIELD_AFTER_NS);
     }
     return NULL;
 }
@@ -135,6 +139,8 @@ static void forget_workers(void) {
 __attribute__((constructor)) static void survive_forks(void) {
     pthread_atfork(lock_pool, unlock_pool, forget_workers);
 }
+
+void keep_workers_awake(int64_t duration_ns) { pool.awake_until_ns = now_ns() + duration_ns; }
 
 void run_parallel(Task *task, const void *job, size_t units, size_t threads) {
     if (threads <= 1 || units <= 1) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 // `worker` is below the job's thread count, and no two threads have the same one at a time.
 typedef void Task(const void *job, size_t unit, size_t worker);
@@ -9,3 +10,6 @@ typedef void Task(const void *job, size_t unit, size_t worker);
 // Run `task` for each unit on up to `threads` threads, the caller among them, and return when all is done.
 // Each thread gets consecutive units, so that a task may prefetch for the next one.
 void run_parallel(Task *task, const void *job, size_t units, size_t threads);
+
+// Workers that finish a job in the next `duration_ns` wait out that time without sleeping.
+void keep_workers_awake(int64_t duration_ns);
