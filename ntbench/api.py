@@ -12,6 +12,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.flags import naming_arguments
 from ntbench.common.text import read_text
 from ntbench.engine.decoding.prompts import encode_prompt
+from ntbench.engine.hub import locate
 from ntbench.engine.llm import LLM, Generation
 from ntbench.engine.models import open_model
 from ntbench.engine.settings import CHAT_CONTEXT, BackendName, OffloadName, Sampling, SkipMethod, SourceName
@@ -47,7 +48,7 @@ def load(
         context=CHAT_CONTEXT if context is None else context, draft=draft, tree_size=tree_size,
         skip=skip, skip_threshold=skip_threshold, skip_method=skip_method, calibration=calibration,
     )  # fmt: skip
-    opened = open_model(model)
+    opened = open_model(locate(model))
     template = (
         None if chat_template is None else read_text(Path(chat_template), "chat template", TEXT_LIMIT_BYTES)
     )
@@ -81,7 +82,7 @@ def generate(
     settings = make_settings(
         backend=backend, vram=None if backend == "cpu" else vram, ram=ram, source=source, draft=draft
     )
-    opened = open_model(model)
+    opened = open_model(locate(model))
     tokenizer = Tokenizer(opened)
     prompt_tokens = len(encode_prompt(tokenizer, prompt, None))
     with LLM(opened, settings.sized_for(prompt_tokens + max_tokens), tokenizer) as llm:
@@ -101,7 +102,7 @@ def compare(
     """Run a profile and write result.json and report.html to `output`, as `ntbench compare` does."""
     settings = make_settings(vram=vram, ram=ram)
     request = Request(
-        models=tuple(map(Path, models)),
+        models=tuple(map(locate, models)),
         profile=None if profile is None else os.fspath(profile),
         backend=make_settings(backend=backend).backend,
         vram_bytes=settings.vram_bytes,

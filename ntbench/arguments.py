@@ -12,6 +12,7 @@ from ntbench.common.errors import InputError
 from ntbench.common.sizes import MAX_BUDGET_BYTES, MIB
 from ntbench.common.text import read_text
 from ntbench.engine import settings
+from ntbench.engine.hub import HubName, locate
 from ntbench.engine.settings import Settings, Skip
 
 TEXT_LIMIT_BYTES = 4 * MIB
@@ -67,10 +68,11 @@ def _checked(name: str, value: Any, shown: str) -> Any:
         return int(float(size_bytes))
     if name == "calibration":
         return read_text(Path(value), "calibration text", TEXT_LIMIT_BYTES)
-    return _draft(os.fspath(value)) if name == "draft" else value
+    return _draft(value) if name == "draft" else value
 
 
-def _draft(text: str) -> str | None:
+def _draft(draft: str | os.PathLike[str]) -> str | None:
+    text = os.fspath(locate(draft) if HubName.parse(draft) else draft)
     if os.path.lexists(text):
         return text
     if (word := text.strip().lower()) in ("self", "lookup"):

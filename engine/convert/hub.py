@@ -1,32 +1,29 @@
-"""Fetches a model into the Hugging Face cache.
+"""Fetches a model in safetensors into the Hugging Face cache.
 
 huggingface_hub downloads, retries and locks. It checks only the length of an HTTP download, and its
 `verify_repo_checksums` needs the hub's tree API, so the SHA-256 is checked here, offline too.
 """
 
 import hashlib
-import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import errors
 
-from ntbench.common.errors import InputError, NtbenchError, UnavailableError
+from ntbench.common.errors import InputError, NtbenchError
 from ntbench.common.progress import Progress
 from ntbench.engine.convert.config import CONFIG_FILE, read_config
 from ntbench.engine.convert.documents import read_document
 from ntbench.engine.convert.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
 from ntbench.engine.convert.vocabulary import TOKENIZER_FILES
 from ntbench.engine.gguf.header import reading
+from ntbench.engine.hub.bars import bar_reporting_to
+from ntbench.engine.hub.failures import PROBE_TIMEOUT_S, damaged_download, explained, status_of
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_PROBE_TIMEOUT_S = min(constants.HF_HUB_ETAG_TIMEOUT, 60)  # 10, unless the user has a slow mirror
 
 
 def fetch(hub_id: str, progress: Progress) -> Path:
@@ -53,7 +50,7 @@ class _Repository:
         # `hf_hub_download` retries an unreachable hub for a long time. Ask once, then use only the cache.
         try:
             with self._explained():
-                hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=_PROBE_TIMEOUT_S)
+                hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_FILE), timeout=PROBE_TIMEOUT_S)
         except NtbenchError as error:
             self._offline = error
 
@@ -74,45 +71,22 @@ class _Repository:
                         name,
                         local_files_only=self._offline is not None,
                         force_download=again and self._offline is None,
-                        tqdm_class=_bar_reporting_to(self._progress, f"Downloading {name}"),
+                        tqdm_class=bar_reporting_to(self._progress, f"Downloading {name}"),
                     )
                 except errors.EntryNotFoundError as error:
-                    if self._offline or _status(error) == HTTPStatus.NOT_FOUND:
+                    if self._offline or status_of(error) == HTTPStatus.NOT_FOUND:
                         return None
                     raise
             if _is_intact(Path(path)):
                 return Path(path)
-        raise UnavailableError(
-            f"The download of {name} from {self._id} is damaged: its SHA-256 is not the hub's.",
-            "Check your connection and proxy, and try again.",
+        raise damaged_download(self._id, name)
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(
+            self._id,
+            f"{self._id} is neither a folder nor a Hugging Face model with a {CONFIG_FILE}.",
+            "Check the name, your connection and your free space, or import a local folder.",
         )
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            fix = "Accept its licence on the hub, and sign in with `hf auth login`."
-            raise InputError(f"{self._id} is a gated model.", fix) from error
-        except Exception as error:  # the hub's HTTP and Xet libraries differ by version, as do their errors
-            unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
-            if unknown or _status(error) == HTTPStatus.NOT_FOUND:
-                raise InputError(
-                    f"{self._id} is neither a folder nor a Hugging Face model with a {CONFIG_FILE}.",
-                    "Check the spelling. For a private model, sign in with `hf auth login`.",
-                ) from error
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-            raise UnavailableError(
-                f"Cannot fetch {self._id} from the Hugging Face hub: {reason}.",
-                "Check the name, your connection and your free space, or import a local folder.",
-            ) from error
-
-
-def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error. A mirror's plain 404 comes wrapped as a failure to connect."""
-    while error and not isinstance(error, errors.HfHubHTTPError):
-        error = error.__cause__
-    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _is_intact(path: Path) -> bool:
@@ -122,16 +96,3 @@ def _is_intact(path: Path) -> bool:
         return True
     with reading(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == blob
-
-
-def _bar_reporting_to(progress: Progress, task: str) -> type[tqdm]:
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options |= {"file": io.StringIO(), "disable": False}
-            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-
-        def display(self, *arguments: Any, **options: Any) -> None:
-            if self.total:
-                progress(task, self.n, self.total)
-
-    return Bar

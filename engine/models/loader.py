@@ -29,7 +29,7 @@ def open_model(path: str | os.PathLike[str]) -> Model:
     """Read and check a model's headers. `path` is a GGUF file, any shard of one, or a folder with one."""
     headers = read_shards(Path(path))
     first = headers[0]
-    family = _family(first.fields)
+    family = family_of(first.fields)
     shards = [header.tensors(index) for index, header in enumerate(headers)]
     tensors = _by_name(headers, shards)
     if EMBEDDING not in tensors:
@@ -54,7 +54,7 @@ def open_model(path: str | os.PathLike[str]) -> Model:
     )
 
 
-def _family(fields: Fields) -> Family:
+def family_of(fields: Fields) -> Family:
     name = fields.text("general.architecture")
     if name not in FAMILIES:
         fix = f"The supported ones are {', '.join(FAMILIES)}. Mistral and SmolLM2 count as llama."

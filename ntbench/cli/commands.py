@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ntbench.cli.hub_names import with_hub_names
 from ntbench.cli.parsing import with_our_parsers
 from ntbench.common.version import __version__
 
@@ -16,7 +17,8 @@ _COMMANDS = (
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _name in _COMMANDS:
-    app.command(_name.rstrip("_"))(with_our_parsers(import_module(f"ntbench.cli.{_name}").command))
+    _command = import_module(f"ntbench.cli.{_name}").command
+    app.command(_name.rstrip("_"))(with_hub_names(with_our_parsers(_command)))
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,7 +15,9 @@ def command(
     models: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[MODEL]...", help="GGUF files. Default: the profile's models.", show_default=False
+            metavar="[MODEL]...",
+            help="GGUF files or hub names. Default: the profile's models.",
+            show_default=False,
         ),
     ] = None,
     profile: Annotated[str | None, value("NAME_OR_FILE", "The cells to run. Default: quick.")] = None,

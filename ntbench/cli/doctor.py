@@ -13,6 +13,7 @@ import typer
 
 from ntbench.common.errors import InputError
 from ntbench.common.text import escaped
+from ntbench.engine.hub import locate_cached
 
 if TYPE_CHECKING:
     from ntbench.hostprep.doctor.diagnosis import Diagnosis
@@ -83,7 +84,7 @@ def _diagnose(models: Path | None, replay: Path | None, save: Path | None) -> "D
 
 def command(
     models: Annotated[
-        Path | None,
+        str | None,
         typer.Argument(
             help="A model, or its folder: O_DIRECT is tried there. [default: ntbench's cache folder]"
         ),
@@ -97,7 +98,7 @@ def command(
     ] = None,
 ) -> None:
     """Check the GPU, the drives and the host. It needs no root and changes nothing."""
-    diagnosis = _diagnose(models, snapshot, save_snapshot)
+    diagnosis = _diagnose(locate_cached(models) if models else None, snapshot, save_snapshot)
     if as_json:
         typer.echo(json.dumps({"format_version": _FORMAT_VERSION, **dataclasses.asdict(diagnosis)}, indent=2))
     else:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ntbench.arguments import make_settings
-from ntbench.cli.parsing import parser
+from ntbench.cli.parsing import parser, with_parameters
 from ntbench.common.values import number_or_nothing
 from ntbench.engine.settings import BackendName, OffloadName, Settings, SkipMethod, SourceName
 
@@ -22,7 +22,10 @@ def choice(text: str) -> Any:
     return typer.Option(help=text)
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A GGUF file, or the folder of a split one.")]
+Model = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="A GGUF file, the folder of a split one, or OWNER/REPO[:QUANT]."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 GgufOutput = Annotated[Path, value("FILE", "The GGUF file to write.", "--output", "-o")]
 # Each of these defaults to None.
@@ -88,10 +91,9 @@ def settings(**options: object) -> Settings:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Turn each parameter whose default is a dataclass into one option for each of its fields."""
-    signature = inspect.signature(command)
     groups: dict[str, Any] = {}
     parameters = []
-    for parameter in signature.parameters.values():
+    for parameter in inspect.signature(command).parameters.values():
         if is_dataclass(group := parameter.default):
             groups[parameter.name] = group
             parameters += [
@@ -108,7 +110,4 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = replace(group, **{one.name: values.pop(one.name) for one in fields(group)})
         command(**values)
 
-    flat.__doc__ = command.__doc__
-    flat.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flat
+    return with_parameters(flat, command, parameters)

@@ -41,3 +41,13 @@ def _set_parser(info: ParameterInfo, kind: Any) -> None:
         info.parser = parser(values.choice(kind))
         info.metavar = f"<{'|'.join(get_args(kind))}>" if isinstance(info, OptionInfo) else info.metavar
         info.autocompletion = lambda: list(get_args(kind))
+
+
+def with_parameters(
+    wrapper: Callable[..., None], command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Have Typer take `wrapper` for `command`, with other parameters."""
+    wrapper.__doc__ = command.__doc__
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
