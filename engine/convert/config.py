@@ -14,8 +14,11 @@ CONFIG_FILE = "config.json"
 def read_config(document: Fields) -> ModelConfig:
     """A missing key has the default of transformers."""
     family = _family(document)
-    defaults = {key: document.get(key, value) for key, value in family.hf_defaults.items()}
-    fixed = family.hf_types[document.text("model_type")]
+    model_type = document.text("model_type")
+    defaults = {
+        key: document.get(key, value) for key, value in family.hf_defaults.get(model_type, {}).items()
+    }
+    fixed = family.hf_types[model_type]
     document = Fields(document.path, {**document.values, **defaults, **fixed})
     hidden, heads = document.integer("hidden_size"), document.integer("num_attention_heads")
     config = ModelConfig(
@@ -34,7 +37,7 @@ def read_config(document: Fields) -> ModelConfig:
         output_bias=document.flag("attention_bias", False),
     )
     check_heads(document, config)
-    return _with_rope(config, document)
+    return family.read_hf_config(_with_rope(config, document), document)
 
 
 def _family(document: Fields) -> Family:

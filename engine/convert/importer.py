@@ -13,10 +13,12 @@ from ntbench.common.progress import Progress, silent
 from ntbench.engine.convert.config import CONFIG_FILE, read_config
 from ntbench.engine.convert.documents import read_document
 from ntbench.engine.convert.safetensors import stored_tensors
+from ntbench.engine.convert.sources import match_tensors
 from ntbench.engine.convert.vocabulary import convert_vocabulary
-from ntbench.engine.convert.weights import choose_format, encode, has_own_head, match_tensors
+from ntbench.engine.convert.weights import choose_format, encode, has_own_head
 from ntbench.engine.gguf.writer import check_destination, general_metadata, lay_out
 from ntbench.engine.models.config import ROPE_FACTORS
+from ntbench.engine.models.expert_settings import check_alignment
 from ntbench.engine.models.registry import tensor_shapes
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
@@ -57,10 +59,11 @@ def _convert(folder: Path, name: str, output: Path, quantization: str, progress:
         | general_metadata(name, quantization)
         | convert_vocabulary(folder, document, config.vocabulary),
         {
-            tensor: (choose_format(tensor, config, quantization, size.rows, size.columns), size)
+            tensor: (choose_format(tensor, config, quantization, size), size)
             for tensor, size in tensor_shapes(config).items()
         },
     )
+    check_alignment(folder, layout.tensors)
     check_destination(output, layout.file_bytes)
     with atomic_file(output) as file:
         file.write(layout.header)
@@ -69,8 +72,9 @@ def _convert(folder: Path, name: str, output: Path, quantization: str, progress:
             if tensor.name == ROPE_FACTORS:
                 file.write(np.array(config.rope_factors, np.float32).tobytes())
                 continue
-            for content in encode(sources[tensor.name], tensor, config):
-                file.write(content)
-                progress(f"Writing {output.name}", file.tell(), layout.file_bytes)
+            for rows in sources[tensor.name]:
+                for content in encode(rows, tensor, config):
+                    file.write(content)
+                    progress(f"Writing {output.name}", file.tell(), layout.file_bytes)
         file.truncate(layout.file_bytes)
     progress(f"Writing {output.name}", layout.file_bytes, layout.file_bytes)

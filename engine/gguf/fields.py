@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ntbench.common.errors import InputError
 
 _BRIEF = reprlib.Repr()
@@ -70,6 +72,11 @@ class Fields:
             raise self.wrong(key, "a positive number")
         return float(value)
 
+    def positive_or(self, key: str, unset: float) -> float:
+        """For the keys in which llama.cpp reads a zero as not set."""
+        value = self.get(key, 0)
+        return unset if isinstance(value, int | float) and value == 0 else self.positive(key)
+
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
         if not isinstance(value, str):
@@ -104,3 +111,15 @@ class Fields:
         if not self.has(key):
             return damaged(self.path, f"{self.prefix}{key} is missing")
         return damaged(self.path, f"{self.prefix}{key} is {shown(self.get(key))}, and must be {expected}")
+
+
+class LayerFields(Fields):
+    """An architecture's own keys. GGUF may give any of them as an array, with a value for each layer."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = super().get(key, default)
+        if not isinstance(value, np.ndarray) or not value.size:
+            return value
+        if len(np.unique(value)) > 1:
+            raise unsupported(self.path, f"layers that differ in {self.prefix}{key}")
+        return value[0].item()

@@ -12,8 +12,6 @@ from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
 
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 1024
-MAX_EXPERTS = 1024  # in one layer
-MAX_EXPERTS_USED = 32
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
@@ -44,6 +42,7 @@ class ModelConfig:
     output_bias: bool = False
     experts: int = 0  # in each layer; `feed_forward` is then the width of one
     experts_used: int = 0
+    normalize_experts: bool = True  # whether the chosen experts' weights are scaled to add up to 1
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # None is 1 / sqrt(head_size)
     residual_scale: float = 1.0  # of each sublayer's output
@@ -95,6 +94,8 @@ class ModelConfig:
                 "expert_used_count": self.experts_used,
                 "expert_feed_forward_length": self.feed_forward,
             }
+        if not self.normalize_experts:
+            settings["expert_weights_norm"] = False
         scalars = {
             "embedding_scale": float(self.embedding_scale),
             "residual_scale": float(self.residual_scale),
@@ -106,7 +107,9 @@ class ModelConfig:
         return {"general.architecture": self.architecture, **named}
 
 
-def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> ModelConfig:
+def read_config(
+    own: Fields, tensor_names: Collection[str], vocabulary: int, width_key: str = "feed_forward_length"
+) -> ModelConfig:
     """`own` holds the architecture's own keys. RoPE factors are a tensor: here they are all 1."""
     if not own.flag("attention.causal", True):
         raise unsupported(own.path, "attention that is not causal", "Choose a model that generates text.")
@@ -115,13 +118,11 @@ def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> 
     context = own.integer("context_length")
     # Up to the length of a sliding window, full attention is the same thing.
     window = own.integer("attention.sliding_window", 0, least=0)
-    experts = own.integer("expert_count", 0, least=0)
-    has_own_width = experts and own.has("expert_feed_forward_length")
     config = ModelConfig(
         architecture=own.prefix.rstrip("."),
         layers=own.integer("block_count", most=MAX_LAYERS),
         hidden=hidden,
-        feed_forward=own.integer("expert_feed_forward_length" if has_own_width else "feed_forward_length"),
+        feed_forward=own.integer(width_key),
         heads=heads,
         kv_heads=own.integer("attention.head_count_kv", heads),
         head_size=head_size,
@@ -134,11 +135,8 @@ def read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> 
         tied=OUTPUT not in tensor_names,
         qkv_biases="blk.0.attn_q.bias" in tensor_names,
         output_bias="blk.0.attn_output.bias" in tensor_names,
-        experts=experts,
-        experts_used=own.integer("expert_used_count", most=experts) if experts else 0,
     )
     check_heads(own, config)
-    check_experts(own, config)
     for key in ("attention.value_length", "rope.dimension_count"):
         if (size := own.integer(key, head_size)) != head_size:
             raise unsupported(own.path, f"{own.prefix}{key} = {size} with heads of size {head_size}")
@@ -152,17 +150,6 @@ def check_heads(fields: Fields, config: ModelConfig) -> None:
         raise damaged(fields.path, f"its head size, {config.head_size}, is odd")
 
 
-def check_experts(fields: Fields, config: ModelConfig) -> None:
-    if config.experts and not (
-        2 <= config.experts <= MAX_EXPERTS and config.experts_used <= MAX_EXPERTS_USED
-    ):
-        raise unsupported(
-            fields.path,
-            f"{config.experts_used:,} of {config.experts:,} experts for each token",
-            f"Choose a model with 2 to {MAX_EXPERTS:,} experts a layer and up to {MAX_EXPERTS_USED} used.",
-        )
-
-
 def _rope_scale(own: Fields) -> float:
     kind = own.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear"):
@@ -171,6 +158,4 @@ def _rope_scale(own: Fields) -> float:
     if own.positive("rope.scaling.attn_factor", 1.0) != 1:
         raise unsupported(own.path, f"{own.prefix}rope.scaling.attn_factor")
     key = "rope.scaling.factor" if own.has("rope.scaling.factor") else "rope.scale_linear"
-    value = own.get(key, 0)
-    unset = isinstance(value, int | float) and value == 0  # as llama.cpp reads a zero
-    return 1.0 if kind == "none" or unset else own.positive(key)
+    return 1.0 if kind == "none" else own.positive_or(key, 1.0)

@@ -17,6 +17,9 @@ class Family:
     read_config: Callable[[Fields, Collection[str], int], ModelConfig] = read_config
     # For `import`: each `model_type` of config.json, with the keys that transformers fixes for it.
     hf_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    hf_defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
+    # For each `model_type`, the values of keys that config.json leaves out.
+    hf_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Adds what only this family reads from config.json.
+    read_hf_config: Callable[[ModelConfig, Fields], ModelConfig] = lambda config, document: config
     permutes_qk: bool = False  # whether GGUF reorders the query's and key's rows, for interleaved RoPE
     llama3_rope: bool = False  # whether llama.cpp reads RoPE factors for it

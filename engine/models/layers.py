@@ -96,7 +96,8 @@ class MixtureOfExperts(Module):
             take("ffn_down_exps.weight", hidden, width, count),
         )
         formats = tuple(stack.format for stack in stacks)
-        self.experts = ExpertStacks(ExpertsConfig(count, config.experts_used, hidden, width, formats), stacks)
+        own = ExpertsConfig(count, config.experts_used, hidden, width, formats, config.normalize_experts)
+        self.experts = ExpertStacks(own, stacks)
         self.cache_config, self.vectors = None, ()
         self.matmuls = ((self.router,),)
 

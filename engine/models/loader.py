@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from ntbench.common.text import printable
-from ntbench.engine.gguf.fields import Fields, damaged, shown, unsupported
+from ntbench.engine.gguf.fields import Fields, LayerFields, damaged, shown, unsupported
 from ntbench.engine.gguf.formats import FILE_TYPES
 from ntbench.engine.gguf.header import Header, reading, truncated
 from ntbench.engine.gguf.shards import read_shards, without_shard_number
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.config import EMBEDDING, OUTPUT_NORM, ROPE_FACTORS, ModelConfig
+from ntbench.engine.models.expert_settings import check_alignment
 from ntbench.engine.models.family import Family
 from ntbench.engine.models.model import Model
 from ntbench.engine.models.registry import FAMILIES, build_layers, tensor_shapes
@@ -34,9 +35,11 @@ def open_model(path: str | os.PathLike[str]) -> Model:
     tensors = _by_name(headers, shards)
     if EMBEDDING not in tensors:
         raise damaged(first.path, f"the tensor {EMBEDDING} is missing")
-    own = Fields(first.path, first.metadata, f"{family.architecture}.")
+    own = LayerFields(first.path, first.metadata, f"{family.architecture}.")
     config = family.read_config(own, tensors, tensors[EMBEDDING].rows)
     _check_tensors(first.path, tensors, config)
+    for header, shard in zip(headers, shards, strict=True):
+        check_alignment(header.path, shard)
     if config.rope_factors:
         config = replace(config, rope_factors=_rope_factors(headers, tensors[ROPE_FACTORS]))
     return Model(

@@ -1,4 +1,4 @@
-"""Byte-level BPE, as in Llama 3, Qwen, SmolLM2 and Mistral Nemo."""
+"""Byte-level BPE, as in Llama 3, Qwen, SmolLM2, Granite and Mistral Nemo."""
 
 import json
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer((_LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,))),
     "tekken": PreTokenizer((_TEKKEN,), True, True),
-    "smollm": PreTokenizer((DIGIT, GPT2_WORDS)),
+    **dict.fromkeys(("smollm", "refact"), PreTokenizer((DIGIT, GPT2_WORDS))),
     "gpt-2": PreTokenizer((GPT2_WORDS,)),
 }
 

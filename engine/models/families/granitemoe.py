@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ntbench.engine.gguf.fields import Fields
-from ntbench.engine.models.config import ModelConfig, read_config
+from ntbench.engine.models.config import ModelConfig
+from ntbench.engine.models.expert_settings import read_expert_config, with_hf_experts
 from ntbench.engine.models.family import Family
 from ntbench.engine.models.layers import Attention, Layer, MixtureOfExperts, Take
 
@@ -15,12 +16,29 @@ def layer(config: ModelConfig, index: int, take: Take) -> Layer:
 
 def _read_config(own: Fields, tensor_names: Collection[str], vocabulary: int) -> ModelConfig:
     return replace(
-        read_config(own, tensor_names, vocabulary),
-        embedding_scale=own.positive("embedding_scale", 1.0),
-        attention_scale=own.positive("attention.scale") if own.has("attention.scale") else None,
-        residual_scale=own.positive("residual_scale", 1.0),
-        logit_divisor=own.positive("logit_scale", 1.0),
+        read_expert_config(own, tensor_names, vocabulary),
+        embedding_scale=own.positive_or("embedding_scale", 1.0),
+        attention_scale=own.positive_or("attention.scale", 0) or None,
+        residual_scale=own.positive_or("residual_scale", 1.0),
+        logit_divisor=own.positive_or("logit_scale", 1.0),
     )
 
 
-FAMILY = Family("granitemoe", layer, _read_config, permutes_qk=True)
+def _read_hf_config(config: ModelConfig, document: Fields) -> ModelConfig:
+    return replace(
+        with_hf_experts(config, document),
+        embedding_scale=document.positive("embedding_multiplier", 1.0),
+        attention_scale=document.positive("attention_multiplier", 1.0),
+        residual_scale=document.positive("residual_multiplier", 1.0),
+        logit_divisor=document.positive("logits_scaling", 1.0),
+    )
+
+
+FAMILY = Family(
+    "granitemoe",
+    layer,
+    _read_config,
+    hf_types={"granitemoe": {}},
+    read_hf_config=_read_hf_config,
+    permutes_qk=True,
+)

@@ -9,4 +9,4 @@ def layer(config: ModelConfig, index: int, take: Take) -> Layer:
     return Layer(Attention(config, take, "halves", qk_norm=True), FeedForward(config, take))
 
 
-FAMILY = Family("qwen3", layer, hf_types={"qwen3": {}}, hf_defaults={"head_dim": 128})
+FAMILY = Family("qwen3", layer, hf_types={"qwen3": {}}, hf_defaults={"qwen3": {"head_dim": 128}})
