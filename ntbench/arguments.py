@@ -46,6 +46,16 @@ def make_settings(spell: Callable[[str], str] = str, /, **options: Any) -> Setti
     return Settings(vram_bytes=given.pop("vram", None), ram_bytes=given.pop("ram", None), **given)
 
 
+def read_chat_template(path: str | os.PathLike[str] | None) -> str | None:
+    if path is None:
+        return None
+    if not (template := read_text(Path(path), "chat template", TEXT_LIMIT_BYTES)).strip():
+        raise InputError(
+            f"The chat template {path} is empty.", "Give a file of Jinja, as transformers takes."
+        )
+    return template
+
+
 def _checked(name: str, value: Any, shown: str) -> Any:
     if name in _CHOICES and value not in (choices := get_args(_CHOICES[name])):
         raise InputError(f"There is no {shown} {value!r}.", f"Choose from: {', '.join(choices)}.")

@@ -14,7 +14,7 @@ from ntbench.engine.hub import HubName, locate
 
 _DRAFT = "MODEL|self|lookup"
 # By their names in the help. They are read as text, since a Path loses the ./ that marks it as no hub name.
-_TYPES = {"MODEL": str, "[MODEL]...": list[str] | None, _DRAFT: str | None}
+_TYPES = {"MODEL": str, "[MODEL]": str | None, "[MODEL]...": list[str] | None, _DRAFT: str | None}
 _Yes = Annotated[bool, typer.Option("--yes", help="Do not ask before a large download.")]
 
 
