@@ -9,9 +9,9 @@
         Sink sink = {run, quant_bits, .is_gemv = true, .x = x};                         \
         set_prefetch(&sink, panel, columns, block_weights, block_bytes);                \
         for (size_t column = 0; column < columns; column += STRIP) {                    \
-            decode_##name(panel, smaller(STRIP, columns - column), &sink);              \
+            decode_##name(sink.panel, smaller(STRIP, columns - column), &sink);         \
             end_strip(&sink);                                                           \
-            panel.at += STRIP / block_weights * block_bytes;                            \
+            sink.panel.at += STRIP / block_weights * block_bytes;                       \
         }                                                                               \
         return sink.total;                                                              \
     }

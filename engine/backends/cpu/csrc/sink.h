@@ -10,20 +10,31 @@ typedef struct {
     Strip *strip;
     const void *x;  // the token's strip: F32 values or a QuantizedStrip, as the format needs
     F32xN total, even, odd;  // float formats are summed as in f32_tile
-    const uint8_t *ahead;    // what to fetch next, or NULL to leave that to the CPU
-    size_t ahead_bytes;      // how much of it with each run
+    Panel panel;             // a GEMV's rows, at the current strip
+    const uint8_t *ahead;    // what to fetch next of adjacent rows, or NULL if the rows are in bands
+    size_t ahead_bytes;      // how much to fetch with each run
 } Sink;
+
+#define BAND_PREFETCH_BYTES 384
 
 // Reading adjacent rows side by side defeats the hardware prefetcher, so the next panel is prefetched.
 INLINE void set_prefetch(Sink *sink, Panel panel, size_t columns, size_t block_weights, size_t block_bytes) {
     size_t row_bytes = columns / block_weights * block_bytes;
+    sink->panel = panel;
     sink->ahead = panel.stride == row_bytes ? panel.at + LANES * row_bytes : NULL;
     sink->ahead_bytes = LANES * block_bytes * sink->run_length / block_weights;
 }
 
+// The hardware prefetcher starts afresh in each page of a band. The lanes take turns, a few with each run.
+INLINE void prefetch_bands(const Sink *sink, size_t run) {
+    const size_t run_bytes = sink->ahead_bytes / LANES, turns = run_bytes > CACHE_LINE / 3 ? 2 : 4;
+    const size_t lanes = LANES / turns, stride = sink->panel.stride;
+    size_t ahead = BAND_PREFETCH_BYTES + run * run_bytes + run % turns * lanes * stride;
+    UNROLL for (size_t i = 0; i < lanes; i++) prefetch(sink->panel.at, ahead + i * stride, L1);
+}
+
 // A little with each run: a burst would fill the core's queue of misses and stall the arithmetic.
 INLINE void prefetch_next(Sink *sink) {
-    if (!sink->ahead) return;
     UNROLL for (size_t line = 0; line < sink->ahead_bytes; line += CACHE_LINE)
         prefetch(sink->ahead, line, L1);
     sink->ahead += sink->ahead_bytes;
@@ -43,7 +54,8 @@ INLINE void emit_f32(Sink *sink, size_t first, int i, F32xN weight) {
 INLINE void emit_run(Sink *sink, size_t run, const U32xN *quants, F32xN scale, F32xN offset) {
     const int words = sink->run_length / 4;
     if (sink->is_gemv) {
-        prefetch_next(sink);
+        if (sink->ahead) prefetch_next(sink);
+        else prefetch_bands(sink, run);
         Run decoded = {quants, scale, offset};
         add_runs(&decoded, sink->x, run, &sink->total, 1, 1, sink->run_length, sink->bits);
         return;
