@@ -84,6 +84,11 @@ class Sampling:
     min_p: float = 0.0
     repeat_penalty: float = 1.0
     seed: int = 0
+    # OpenAI's, which only the server offers. They count the tokens after the prompt.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    prompt_tokens: int = 0
 
     @classmethod
     def seeded(cls, seed: int | None = 0, **options: Any) -> "Sampling":
@@ -97,6 +102,8 @@ class Sampling:
             ("top-p", self.top_p, 0 < self.top_p <= 1, "above 0 and at most 1 (no limit)"),
             ("min-p", self.min_p, 0 <= self.min_p <= 1, "from 0 (no limit) to 1"),
             ("repeat penalty", self.repeat_penalty, 0.1 <= self.repeat_penalty <= 10, "from 0.1 to 10"),
+            ("presence penalty", self.presence_penalty, abs(self.presence_penalty) <= 2, "from -2 to 2"),
+            ("frequency penalty", self.frequency_penalty, abs(self.frequency_penalty) <= 2, "from -2 to 2"),
             ("seed", self.seed, self.seed >= 0, "of 0 or more"),
         ):
             if not valid:

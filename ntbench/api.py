@@ -5,12 +5,11 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from ntbench.arguments import TEXT_LIMIT_BYTES, make_settings
+from ntbench.arguments import make_settings, read_chat_template
 from ntbench.bench import comparison
 from ntbench.bench.request import Request
 from ntbench.common.errors import InputError
 from ntbench.common.flags import naming_arguments
-from ntbench.common.text import read_text
 from ntbench.engine.decoding.prompts import encode_prompt
 from ntbench.engine.hub import locate
 from ntbench.engine.llm import LLM, Generation
@@ -48,10 +47,8 @@ def load(
         context=CHAT_CONTEXT if context is None else context, draft=draft, tree_size=tree_size,
         skip=skip, skip_threshold=skip_threshold, skip_method=skip_method, calibration=calibration,
     )  # fmt: skip
+    template = read_chat_template(chat_template)
     opened = open_model(locate(model))
-    template = (
-        None if chat_template is None else read_text(Path(chat_template), "chat template", TEXT_LIMIT_BYTES)
-    )
     if context is not None and context > (own := opened.config.context):
         warnings.warn(
             f"The model reads at most {own} tokens, so `context` is {own}, not {context}.", stacklevel=3

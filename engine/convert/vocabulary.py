@@ -15,11 +15,13 @@ from ntbench.engine.tokenizer.byte_level import DIGIT, GPT2_WORDS, PRE_TOKENIZER
 from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES, SPACE
 from ntbench.engine.tokenizer.vocabulary import CHAT_TEMPLATE, TokenType, vocabulary_metadata
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 
 
 def convert_vocabulary(folder: Path, config: Fields, size: int) -> dict[str, Any]:
-    description_path, settings_path, template_path = (folder / name for name in TOKENIZER_FILES)
+    description_path, settings_path, template_path, generation_path = (
+        folder / name for name in TOKENIZER_FILES
+    )
     if not description_path.exists():
         raise InputError(
             f"The folder {folder} has no {description_path.name}.",
@@ -37,6 +39,9 @@ def convert_vocabulary(folder: Path, config: Fields, size: int) -> dict[str, Any
         keys = {"pre": _pre_tokenizer(description), "merges": list(map(" ".join, _merges(model)))}
     for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         keys[f"{key}_token_id"] = _special_id(role, tokens, settings, config)
+    ends = _end_ids(len(tokens), config, read_document(generation_path, optional=True))
+    if ends - {keys["eos_token_id"]}:
+        keys["eos_token_ids"] = np.array(sorted(ends), np.int32)
     keys["add_bos_token"] = keys["bos_token_id"] is not None and _adds_bos(description, settings)
     metadata = vocabulary_metadata(scheme, tokens, types, **keys)
     template = _chat_template(template_path, settings)
@@ -138,6 +143,13 @@ def _special_id(role: str, tokens: list[str], settings: Fields, config: Fields) 
     token = config.get(f"{role}_token_id")
     token = token[0] if isinstance(token, list) and token else token
     return token if type(token) is int and 0 <= token < len(tokens) else None
+
+
+def _end_ids(size: int, *documents: Fields) -> set[int]:
+    """transformers stops at any of several, where GGUF's usual key holds one."""
+    given = (document.get("eos_token_id") for document in documents)
+    ends = (token for one in given for token in (one if isinstance(one, list) else [one]))
+    return {token for token in ends if type(token) is int and 0 <= token < size}
 
 
 def _adds_bos(description: Fields, settings: Fields) -> bool:

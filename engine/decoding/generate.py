@@ -1,6 +1,7 @@
 """Generates tokens, a pass at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from ntbench.common.errors import InputError
 from ntbench.engine.decoding.sampler import sample
@@ -25,6 +26,7 @@ def generate(
     """
     _check_request(len(prompt_ids), max_tokens, sequence.context)
     tokens = list(prompt_ids)
+    sampling = replace(sampling, prompt_tokens=len(tokens))
     end = len(tokens) + max_tokens
     for read in range(sequence.reusable(tokens), len(tokens), sequence.batch):
         if cancelled():

@@ -29,6 +29,8 @@ def scores(logits: Floats, history: Sequence[int], sampling: Sampling) -> Floats
     """The logits after penalty, filters and noise. The largest is the draw."""
     if sampling.repeat_penalty != 1:
         logits = _penalised(logits, history[-PENALTY_WINDOW:], sampling.repeat_penalty)
+    if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
+        logits = _shifted(logits, history[sampling.prompt_tokens :], sampling)
     if not sampling.temperature:
         return logits
     noisy = logits + np.float32(sampling.temperature) * _noise(sampling.seed, len(history), len(logits))
@@ -49,6 +51,15 @@ def _penalised(logits: Floats, recent: Sequence[int], penalty: float) -> Floats:
     penalised = logits.copy()
     penalised[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     return penalised
+
+
+def _shifted(logits: Floats, generated: Sequence[int], sampling: Sampling) -> Floats:
+    shifted = logits.copy()
+    seen, counts = np.unique(np.array(generated, np.intp), return_counts=True)
+    shifted[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    for token, bias in sampling.logit_bias:
+        shifted[token] += bias
+    return shifted
 
 
 def _lowest_kept(logits: Floats, sampling: Sampling) -> float:

@@ -29,9 +29,11 @@ def read_harmony(
 
     while True:
         if "<|message|>" not in header:
-            header += (written := "".join(until("<|message|>")))
-            if not written:
+            written = "".join(until("<|message|>"))
+            if "<|" not in written and "to=" not in written:  # a reply with no header at all is not lost
+                yield from [Answer(written)] if written and not begun else []
                 return
+            header += written
         body = until("<|end|>")
         if tools and (recipient := _RECIPIENT.search(header)):
             arguments = "".join(body)

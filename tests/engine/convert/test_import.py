@@ -237,3 +237,10 @@ def test_accepts_bytes_after_the_last_tensor(tmp_path):
 def test_a_path_that_is_no_folder_is_not_taken_to_the_hub(tmp_path):
     with pytest.raises(InputError, match="neither a folder nor a hub id"):
         import_model(str(tmp_path / "absent"), tmp_path / "model.gguf", "F16")
+
+
+def test_every_end_token_of_the_generation_settings_ends_a_text(tmp_path):
+    source = write_checkpoint(tmp_path / "source")
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9, 10**9]}))
+    tokenizer = Tokenizer(imported(source))
+    assert tokenizer.stop_ids == {tokenizer.eos_id, 7, 9}

@@ -1,5 +1,7 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from ntbench.common.errors import InputError
@@ -8,10 +10,12 @@ from ntbench.engine.decoding.chat import ChatFormat, Conversation
 from ntbench.engine.decoding.generate import generate
 from ntbench.engine.llm import LLM
 from ntbench.engine.models import open_model
+from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import GREEDY, Settings
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
 from tests.engine.decoding.fakes import flat
 from tests.models import tiny_model
+from tests.scripted import QWEN, chat_model
 
 CPU = Settings(backend="cpu", threads=1, context=256)
 
@@ -106,3 +110,58 @@ def test_a_full_context_drops_old_turns_and_a_message_too_long_drops_none(real):
     assert conversation.forgotten_turns == 0
     assert conversation.ask("word " * 25) == first
     assert conversation.forgotten_turns == 1
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return Tokenizer(open_model(chat_model(tmp_path_factory.mktemp("qwen"), QWEN)))
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),  # each text is what transformers renders
+    [
+        ("a{% generation %}{{ messages[0].content }}{% endgeneration %}b", "aHib"),
+        ("{% if tools is not none or documents is not none %}tools{% endif %}a", "a"),
+        ("{{ tools is defined }} {{ documents is defined }}", "True True"),
+        ("{{ ['é'] | tojson(true) }}{{ [1] | tojson(indent=1) }}", '["\\u00e9"][\n 1\n]'),
+    ],
+)
+def test_a_template_gives_transformers_text(qwen, source, text):
+    assert qwen.decode(ChatFormat(qwen, source).prompt([user("Hi")])) == text
+
+
+def test_one_process_renders_every_turn(qwen):
+    def renderers():
+        ChatFormat(qwen).prompt([user("Hi")])
+        return [
+            child.pid for child in psutil.Process().children() if "template_child" in str(child.cmdline())
+        ]
+
+    assert renderers() == renderers() != []
+
+
+def test_a_chat_that_has_filled_its_context_costs_about_what_is_new(qwen):
+    conversation, cache, read, new = Conversation(qwen, 2000), [], 0, 0
+    for number in range(100):
+        prompt = conversation.ask(f"Question {number:03}")
+        read += len(prompt) - TokenSequence.reusable(SimpleNamespace(tokens=cache), prompt)
+        cache = prompt + (reply := qwen.encode("An answer of some length."))
+        list(conversation.read([reply]))
+        new += len(
+            qwen.encode(
+                f"<|im_end|>\n<|im_start|>user\nQuestion {number:03}<|im_end|>\n<|im_start|>assistant\n"
+            )
+        )
+        assert len(prompt) <= 1500
+    assert conversation.forgotten_turns > 60
+    assert len(conversation.messages) == 200
+    assert read < 2 * (new + 100 * len(reply))
+
+
+def test_a_conversation_keeps_the_thought_apart_and_can_try_again(qwen):
+    conversation = Conversation(qwen, 200)
+    conversation.variables["enable_thinking"] = True
+    prompt = conversation.ask("2 + 2?")
+    list(conversation.read([qwen.encode("hm</think>4")]))
+    assert conversation.messages[1] == {"role": "assistant", "content": "4", "reasoning_content": "hm"}
+    assert conversation.retry() == prompt

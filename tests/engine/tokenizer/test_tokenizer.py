@@ -116,3 +116,9 @@ def test_a_draft_may_differ_in_padding_but_not_in_words(tmp_path):
     assert vocabulary_difference(plain, padded) is vocabulary_difference(padded, plain) is None
     assert "264 tokens and the other 265" in vocabulary_difference(plain, longer)
     assert "token 256" in vocabulary_difference(plain, other)
+
+
+def test_a_name_with_a_seam_stays_text_even_if_merges_lead_to_its_token(tmp_path):
+    tokens = [*SENTENCEPIECE["tokens"][:-1], "<s"]
+    tokenizer = tokenizer_with(tmp_path, **SENTENCEPIECE | {"tokens": tokens})
+    assert tokenizer.decode(tokenizer.encode("a<~s>", seam="~")) == " a<s>"
