@@ -24,9 +24,10 @@ _TensorT = TypeVar("_TensorT", Tensor, StagedTensor)
 
 
 def staging_order(model: Model) -> tuple[Tensor, ...]:
-    """The matrices as a pass reads them, then what is read only once."""
+    """The matrices as a pass reads them, then the experts, then what is read only once."""
     vectors = (vector for layer in model.layers for vector in layer.vectors)
-    every = (*model.reading_order(model.sublayers), model.embedding, model.output_norm, *vectors)
+    stacks = (stack for layer in model.expert_layers(model.sublayers) for stack in layer.tensors)
+    every = (*model.reading_order(model.sublayers), *stacks, model.embedding, model.output_norm, *vectors)
     return tuple({(tensor.shard, tensor.offset): tensor for tensor in every}.values())
 
 

@@ -1,10 +1,15 @@
-"""Writes small Hugging Face checkpoints with seeded weights."""
+"""Writes small Hugging Face checkpoints with seeded weights, and imports them."""
 
 import json
 import zlib
 
+import gguf
 import numpy as np
+import pytest
 
+from ntbench.common.errors import InputError
+from ntbench.engine.convert.importer import import_model
+from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.vocabulary import BYTE_LETTERS
 
 CONFIG = {
@@ -98,3 +103,22 @@ def write_checkpoint(folder, config=CONFIG, weights=None, *, tokenizer=TOKENIZER
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=1))
     return folder
+
+
+def imported(folder, quantization="F32"):
+    import_model(str(folder), folder / "model.gguf", quantization)
+    return open_model(folder / "model.gguf")
+
+
+def refusal(folder, quantization="F32"):
+    before = set(folder.iterdir())
+    with pytest.raises(InputError) as caught:
+        imported(folder, quantization)
+    assert str(folder) in caught.value.cause
+    assert set(folder.iterdir()) == before
+    return str(caught.value)
+
+
+def read_with_gguf(model, name):
+    (tensor,) = (tensor for tensor in gguf.GGUFReader(model.paths[0]).tensors if tensor.name == name)
+    return gguf.quants.dequantize(tensor.data, tensor.tensor_type)

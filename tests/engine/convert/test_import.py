@@ -1,38 +1,26 @@
 import json
 
-import gguf
 import numpy as np
 import pytest
 
 from ntbench.common.errors import InputError
 from ntbench.engine.convert import weights as encoding
 from ntbench.engine.convert.importer import import_model
-from ntbench.engine.models import open_model
 from ntbench.engine.tokenizer.byte_level import PRE_TOKENIZERS
 from ntbench.engine.tokenizer.sentencepiece import BYTE_PIECES
 from ntbench.engine.tokenizer.tokenizer import Tokenizer
-from tests.engine.convert.checkpoints import CONFIG, SHAPES, TOKENIZER, seeded_weights, write_checkpoint
+from tests.engine.convert.checkpoints import (
+    CONFIG,
+    SHAPES,
+    TOKENIZER,
+    imported,
+    read_with_gguf,
+    refusal,
+    seeded_weights,
+    write_checkpoint,
+)
 
 UP = "model.layers.0.mlp.up_proj.weight"
-
-
-def imported(folder, quantization="F32"):
-    import_model(str(folder), folder / "model.gguf", quantization)
-    return open_model(folder / "model.gguf")
-
-
-def refusal(folder, quantization="F32"):
-    before = set(folder.iterdir())
-    with pytest.raises(InputError) as caught:
-        imported(folder, quantization)
-    assert str(folder) in caught.value.cause
-    assert set(folder.iterdir()) == before
-    return str(caught.value)
-
-
-def read_with_gguf(model, name):
-    (tensor,) = (tensor for tensor in gguf.GGUFReader(model.paths[0]).tensors if tensor.name == name)
-    return gguf.quants.dequantize(tensor.data, tensor.tensor_type)
 
 
 @pytest.mark.parametrize(("quantization", "error"), [("F32", 0), ("F16", 0), ("Q8_0", 0.002), ("Q4_0", 0.04)])

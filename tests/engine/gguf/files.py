@@ -1,5 +1,8 @@
 """Makes GGUF files that are wrong in one chosen way."""
 
+from contextlib import suppress
+
+import numpy as np
 import pytest
 
 from ntbench.common.errors import InputError
@@ -10,6 +13,7 @@ from ntbench.engine.models import open_model
 from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.models.registry import tensor_shapes
 from ntbench.engine.synth.vocabulary import synthetic_vocabulary
+from ntbench.engine.tokenizer.tokenizer import Tokenizer
 
 SHAPE = ModelConfig(
     "llama",
@@ -24,6 +28,11 @@ SHAPE = ModelConfig(
 )
 METADATA = SHAPE.metadata() | synthetic_vocabulary(SHAPE.vocabulary)
 TENSORS = {name: (FORMATS["F32"], *size) for name, size in tensor_shapes(SHAPE).items()}
+ODD_VALUES = [
+    *(None, True, 0, 1, 3, 2**32 - 1, np.int64(-7), np.uint64(2**64 - 1)),
+    *(0.0, -1.0, 1e-36, float("nan"), float("inf"), np.float64(1e300)),
+    *("", "llama", "\x1b[2J", [], ["a b"], [""] * 264, np.array([]), np.array([1, 2]), np.full(264, np.nan)),
+]
 
 
 def write_gguf(path, metadata, tensors):
@@ -47,3 +56,9 @@ def refusal(path, use=lambda model: None):
     assert str(path) in caught.value.cause
     assert caught.value.fix
     return str(caught.value)
+
+
+def use_or_refuse(path):
+    with suppress(InputError):
+        tokenizer = Tokenizer(open_model(path))
+        tokenizer.decode(tokenizer.encode("tee <|eot_id|> é"))

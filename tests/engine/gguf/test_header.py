@@ -1,6 +1,5 @@
 import os
 import struct
-from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -8,13 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ntbench.common.errors import InputError
 from ntbench.engine.gguf import header
 from ntbench.engine.gguf.formats import FILE_TYPES, FORMATS
 from ntbench.engine.gguf.header import read_header
-from ntbench.engine.models import open_model
-from ntbench.engine.tokenizer.tokenizer import Tokenizer
-from tests.engine.gguf.files import METADATA, changed_model, refusal
+from tests.engine.gguf.files import METADATA, ODD_VALUES, changed_model, refusal, use_or_refuse
 
 
 def start(tensors=0, keys=0, version=3):
@@ -120,12 +116,6 @@ def test_refuses_a_misplaced_tensor(tmp_path, offset, words):
     assert words in refusal(path)
 
 
-def use_or_refuse(path):
-    with suppress(InputError):
-        tokenizer = Tokenizer(open_model(path))
-        tokenizer.decode(tokenizer.encode("tee <|eot_id|> é"))
-
-
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     path = changed_model(tmp_path_factory.mktemp("damage"))
@@ -162,11 +152,6 @@ OPTIONAL_KEYS = [
     ),
     "split.count",
     "ntbench.synthetic",
-]
-ODD_VALUES = [
-    *(None, True, 0, 1, 3, 2**32 - 1, np.int64(-7), np.uint64(2**64 - 1)),
-    *(0.0, -1.0, 1e-36, float("nan"), float("inf"), np.float64(1e300)),
-    *("", "llama", "\x1b[2J", [], ["a b"], [""] * 264, np.array([]), np.array([1, 2]), np.full(264, np.nan)),
 ]
 
 

@@ -25,6 +25,7 @@ PLAIN_FREQUENCIES = 10000.0 ** (-np.arange(8) / 8)
         ({"llama.rope.dimension_count": 8}, "rope.dimension_count = 8"),
         ({"llama.attention.value_length": 8}, "value_length = 8"),
         ({"llama.attention.head_count_kv": 3}, "cannot share"),
+        ({"llama.attention.head_count_kv": np.array([1, 2])}, "differ in llama.attention.head_count_kv"),
         ({"llama.attention.layer_norm_rms_epsilon": None}, "epsilon is missing"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base is nan"),
         ({"llama.block_count": 2**31}, "from 1 to 1024"),
@@ -55,6 +56,19 @@ def test_refuses_settings_by_name(tmp_path, metadata, words):
 )
 def test_refuses_tensors_by_name(tmp_path, tensors, words):
     assert words in refusal(changed_model(tmp_path, tensors=tensors))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3moe", "granitemoe"])
+def test_any_number_may_be_given_once_for_each_layer(tmp_path, architecture):
+    plain = open_model(tiny_model(tmp_path / "plain.gguf", architecture=architecture, layers=2))
+    arrays = {
+        key: np.full(2, value, np.int32 if isinstance(value, int) else np.float32)
+        for key, value in plain.metadata.items()
+        if key.startswith(f"{architecture}.")
+    }
+    assert f"{architecture}.attention.head_count_kv" in arrays
+    path = tiny_model(tmp_path / "arrays.gguf", architecture=architecture, layers=2, metadata=arrays)
+    assert open_model(path).config == plain.config
 
 
 def test_qwen2_is_not_run_without_its_biases(tmp_path):

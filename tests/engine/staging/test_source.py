@@ -14,6 +14,7 @@ from ntbench.engine.sources.staged import open_staged
 from ntbench.engine.staging import search
 from ntbench.engine.staging.writer import stage_model
 from tests.engine.staging.images import check_reads, flip_bit, some_extents
+from tests.models import tiny_model
 
 
 @pytest.fixture
@@ -36,6 +37,18 @@ def staged_copy(images, model, attach, tmp_path):
     stage_model(open_model(path), [device], [device])
     attach(device)
     return path
+
+
+def test_every_expert_is_on_the_drives(images, bandwidths, attach, tmp_path):
+    model = open_model(tiny_model(tmp_path / "experts.gguf", "q4_k_m", architecture="qwen3moe", layers=2))
+    devices = [images.new(str(number), 16 * MIB) for number in range(2)]
+    stage_model(model, devices, devices)
+    attach(*devices)
+    layers, buffer = model.expert_layers(model.sublayers), HostBuffer(MIB)
+    extents = [extent for layer in layers for expert in range(8) for extent in layer.extents(expert)]
+    assert len(extents) == 48
+    with open_staged(model, buffer) as staged:
+        check_reads(staged, buffer, model, extents)
 
 
 @pytest.mark.parametrize("drives", [1, 3])
