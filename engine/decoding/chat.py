@@ -87,9 +87,11 @@ class ChatFormat:
         return read_tagged(tokenizer.decode_stream(passes), prompt_end, tools)
 
     def _adapted(self, turn: Message) -> Message:
-        """gpt-oss's template has its own name for a thought, and refuses one beside a call's content."""
-        if self._harmony and turn.get("reasoning_content") and not turn["content"]:
-            return {**turn, "thinking": turn["reasoning_content"]}
+        """Some templates call the thought "thinking". gpt-oss's refuses it beside a call's content."""
+        if turn.get("reasoning_content") and not (
+            self._harmony and turn.get("tool_calls") and turn["content"]
+        ):
+            return {"thinking": turn["reasoning_content"], **turn}
         return turn
 
 

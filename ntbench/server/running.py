@@ -35,7 +35,7 @@ def serving(
     queue = JobQueue(llm, queue_size, report)
     app = access.guard(make_app(OrderDesk(llm, default_sampling), queue, llm.engine.model.name))
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", proxy_headers=False, log_config=None, access_log=False,
+        app, lifespan="off", ws="none", proxy_headers=False, log_config=None, log_level="critical",
         limit_concurrency=MAX_CONNECTIONS, timeout_graceful_shutdown=_SHUTDOWN_S,
     )  # fmt: skip
     server = uvicorn.Server(config)
