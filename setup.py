@@ -1,4 +1,4 @@
-"""Builds the CPU kernels: a plain shared library for each instruction set, which needs no Python headers."""
+"""Builds the CPU kernels for each instruction set, and the expert cache. These need no Python headers."""
 
 import os
 import platform
@@ -9,9 +9,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import PlatformError
-
-PACKAGE = "ntbench.engine.backends.cpu"
-SOURCES = Path(*PACKAGE.split("."), "csrc")
 
 # The compiler must neither fuse nor reorder arithmetic, whatever CFLAGS says: a token's result would then
 # differ between two tile shapes.
@@ -48,14 +45,18 @@ class BuildKernels(build_ext):
         self.spawn([*find_compiler(), *flags, "-shared", *extension.sources, "-lm", "-o", str(target)])
 
 
+def library(package: str, name: str, flags: str = "") -> Extension:
+    sources = sorted(map(str, Path(*package.split("."), "csrc").glob("*.c")))
+    return Extension(f"{package}.{name}", sources, extra_compile_args=f"{FLAGS} {flags}".split())
+
+
 setup(
     ext_modules=[
-        Extension(
-            f"{PACKAGE}.kernels-{name}",
-            sources=sorted(map(str, SOURCES.glob("*.c"))),
-            extra_compile_args=f"{FLAGS} {flags}".split(),
-        )
-        for name, flags in INSTRUCTION_SETS.items()
+        *(
+            library("ntbench.engine.backends.cpu", f"kernels-{name}", flags)
+            for name, flags in INSTRUCTION_SETS.items()
+        ),
+        library("ntbench.engine.weights.experts", "expert-cache"),
     ],
     cmdclass={"build_ext": BuildKernels},
     options={"build_ext": {"parallel": len(INSTRUCTION_SETS)}},

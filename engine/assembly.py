@@ -24,6 +24,10 @@ from ntbench.engine.sources.files import ModelFiles, kernel_read_bytes, ram_disk
 from ntbench.engine.sources.registry import open_source
 from ntbench.engine.weights.cpu_offload import CpuOffload
 from ntbench.engine.weights.dense import DenseWeights, Stores
+from ntbench.engine.weights.experts.cached import CachedExperts
+from ntbench.engine.weights.experts.counts import ExpertCounts
+from ntbench.engine.weights.experts.opening import Premises, open_supply
+from ntbench.engine.weights.experts.resident import ResidentExperts
 from ntbench.engine.weights.loading import fill_ram, fill_vram
 from ntbench.engine.weights.lookup import Lookup
 from ntbench.engine.weights.piece import Piece
@@ -41,6 +45,16 @@ class Engine:
     _device: Device | None = field(repr=False)
     _source: Source | None = field(repr=False)
     _timeline: Timeline = field(repr=False)
+    _experts: ResidentExperts | CachedExperts | None = field(repr=False)
+
+    def expert_counts(self) -> ExpertCounts | None:
+        """Running totals. None for a dense model."""
+        return self._experts.counts() if self._experts else None
+
+    def wait_until_filled(self, progress: Progress = silent) -> None:
+        """The expert cache in RAM fills in the background. A measurement should not overlap that."""
+        if isinstance(self._experts, CachedExperts):
+            self._experts.wait_until_filled(progress)
 
     def counted_drive_bytes(self) -> int:
         """A running count of the bytes that really came from a drive."""
@@ -76,18 +90,17 @@ def open_engine(
     settings = leave_room_for_kv_cache(model, resolve(settings), draft)
     with ExitStack() as stack:
         device = stack.enter_context(open_gpu()) if settings.backend == "cuda" else None
-        if device and settings.offload == "auto" and bandwidths is None:
+        if device and settings.offload == "auto" and bandwidths is None and not model.config.experts:
             bandwidths = offload_bandwidths(model, settings, device)
         plans = make_plans(model, settings, bandwidths, draft)
-        if settings.source in STAGED_SOURCES and not plans.model.host_ring_bytes:
+        if settings.source in STAGED_SOURCES and not plans.model.reads_the_drive:
             _check_source(settings.source, model)
         assembly = _Assembly(settings, device, stack, progress)
         # The draft comes first: its staging buffer must be gone before the RAM tier takes the budget.
         drafter = assembly.load(draft, plans.draft, Timeline(device))[0] if draft and plans.draft else None
         timeline = Timeline(device)
-        sequence, drive = assembly.load(model, plans.model, timeline)
-        source = drive.source if drive else None
-        yield Engine(model, settings, plans.model, sequence, drafter, device, source, timeline)
+        sequence, source, experts = assembly.load(model, plans.model, timeline)
+        yield Engine(model, settings, plans.model, sequence, drafter, device, source, timeline, experts)
 
 
 def _check_source(name: SourceName, model: Model) -> None:
@@ -105,34 +118,58 @@ class _Assembly:
     stack: ExitStack
     progress: Progress
 
-    def load(self, model: Model, plan: Plan, timeline: Timeline) -> tuple[TokenSequence, DriveReader | None]:
+    def load(
+        self, model: Model, plan: Plan, timeline: Timeline
+    ) -> tuple[TokenSequence, Source | None, ResidentExperts | CachedExperts | None]:
         settings = self.settings
         assert settings.threads
         files = self.stack.enter_context(closing(ModelFiles(model.paths)))
         workload = model.workload(settings.context, settings.batch, settings.exact)
         backend = self.device.backend(workload) if self.device else CpuBackend(workload, settings.threads)
         self.stack.callback(backend.close)
-        # Before the long load, so that a source that cannot work says so at once. After the back end,
-        # whose small buffer is the only one that must be pinned.
-        drive = self._open_drive(model, plan, files, timeline) if plan.host_ring_bytes else None
-        addresses, table = self._fill_tiers(model, plan, files)
+        # The source is opened before a long load, so that one that cannot work says so at once. It follows
+        # the back end, whose small buffer is the only one that must be pinned. An expert cache takes the
+        # whole RAM budget, so there the short load comes first.
+        caches = plan.experts if plan.experts and not plan.experts.resident else None
+        loaded = self._fill_tiers(model, plan, files) if caches else None
+        memory, source = self._open_source(model, plan, files, caches.ram_cache_bytes if caches else 0)
+        addresses, table = loaded or self._fill_tiers(model, plan, files)
+        drive = None
+        if memory and source and plan.host_ring_bytes:
+            drive = DriveReader(
+                source, range(memory.address, memory.address + plan.host_ring_bytes), timeline
+            )
         pipeline = self._open_pipeline(plan, addresses, drive, timeline)
         stores = Stores(files, plan.pieces, plan.resident_tier, addresses, pipeline, timeline)
         weights = DenseWeights(model, stores, backend, CpuOffload(settings.threads, settings.exact))
+        experts: ResidentExperts | CachedExperts | None = None
+        if caches and memory:
+            premises = Premises(files, memory, plan.host_ring_bytes, source, self.device, timeline)
+            supply = open_supply(caches.pools, premises, settings, self.stack)
+            experts = CachedExperts(backend, self.device, supply, timeline)
+        elif plan.experts:
+            starts = {piece.tensor: address for piece, address in addresses.items()}
+            slices = {layer: [starts[tensor] for tensor in layer.tensors] for layer in plan.experts.layers}
+            experts = ResidentExperts(backend, slices, plan.on_gpu)
         lookup = Lookup(files, model.embedding, table)
-        ops = Ops(backend, weights, model.vectors(plan.sublayers), lookup.vector)
+        ops = Ops(backend, weights, model.vectors(plan.sublayers), lookup.vector, experts)
         files.check_unchanged()
-        return TokenSequence(Transformer(model, plan.sublayers, workload, ops, lookup.embed)), drive
+        return TokenSequence(Transformer(model, plan.sublayers, workload, ops, lookup.embed)), source, experts
 
-    def _open_drive(self, model: Model, plan: Plan, files: ModelFiles, timeline: Timeline) -> DriveReader:
-        ring = HostBuffer(plan.host_ring_bytes)
-        ring.touch()
-        self._keep(ring)
-        return DriveReader(
-            self.stack.enter_context(open_source(self.settings.source, model, files, ring, self.progress)),
-            ring,
-            timeline,
-        )
+    def _open_source(
+        self, model: Model, plan: Plan, files: ModelFiles, cache_bytes: int
+    ) -> tuple[HostBuffer | None, Source | None]:
+        """A source reads into one buffer. So the host ring and the expert cache share it, in that order."""
+        if not plan.host_ring_bytes + cache_bytes:
+            return None, None
+        memory = HostBuffer(plan.host_ring_bytes + cache_bytes)
+        if self.device or not cache_bytes:  # the CPU's cache takes RAM only as it fills
+            memory.touch()
+        self._keep(memory)
+        if not plan.reads_the_drive:
+            return memory, None
+        source = open_source(self.settings.source, model, files, memory, self.progress)
+        return memory, self.stack.enter_context(source)
 
     def _keep(self, memory: HostBuffer) -> None:
         """Hold host memory until the engine closes, pinned if there is a GPU that allows it."""
@@ -145,8 +182,10 @@ class _Assembly:
     ) -> tuple[dict[Piece, int], memoryview | None]:
         """Return the address of each piece, and the embedding table if it is in RAM."""
         embedding = Piece(model.embedding, 0, model.embedding.rows, "ram")
-        in_vram = [piece for piece in plan.pieces if piece.tier == "vram"]
-        in_ram = [piece for piece in plan.pieces if piece.tier in ("ram", "cpu")]
+        stacks = plan.experts.tensors if plan.experts and plan.experts.resident else ()
+        pieces = [*plan.pieces, *(Piece(tensor, 0, tensor.rows, plan.resident_tier) for tensor in stacks)]
+        in_vram = [piece for piece in pieces if piece.tier == "vram"]
+        in_ram = [piece for piece in pieces if piece.tier in ("ram", "cpu")]
         if plan.holds_embedding and embedding not in in_ram:
             in_ram.append(embedding)
         total_bytes, done_bytes = sum(piece.size_bytes for piece in in_vram + in_ram), 0

@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import GIB
 from ntbench.engine.backends.base import Backend, Cache, Floats, Matrix, Operand, Vector, Workload
+from ntbench.engine.backends.mailbox import Mailbox
 from ntbench.engine.backends.memory import HostBuffer
 
 StreamName = Literal["upload", "compute"]
@@ -45,6 +46,10 @@ class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
     def upload_columns(self, values: Floats, out: Matrix, first_output: int, add: bool) -> None:
         """Write or add the CPU's share of a matmul, in order with the compute stream."""
 
+    @abstractmethod
+    def add_served_experts(self, x: Matrix, mailbox: Mailbox) -> None:
+        """`add_experts` for all of one token's choice, which the GPU fetches itself. Only in a `replay`."""
+
 
 class Device(ABC):
     """One GPU with two concurrent streams. Any thread may call any method."""
@@ -80,6 +85,14 @@ class Device(ABC):
     @abstractmethod
     def upload(self, device_address: int, host_address: int, size_bytes: int) -> None:
         """Queue a copy from memory that `pin` holds, on the upload stream."""
+
+    @abstractmethod
+    def download(self, host_address: int, device_address: int, size_bytes: int) -> None:
+        """Queue a copy into such memory, also on the upload stream."""
+
+    @abstractmethod
+    def reaches(self, buffer: HostBuffer) -> bool:
+        """Whether kernels can read and write memory that `pin` holds, at the host's own addresses."""
 
     @abstractmethod
     def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:

@@ -1,6 +1,6 @@
 """A model file that has been opened and checked. None of its weights is loaded yet."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,11 @@ class Model:
     def reading_order(self, sublayers: Iterable[Sublayer]) -> tuple[Tensor, ...]:
         """The matrices that a pass over `sublayers` multiplies by, ending with the output head."""
         return (*(tensor for sublayer in sublayers for tensor in self.matrices(sublayer)), self.output)
+
+    def stored_matrices(self, sublayers: Sequence[Sublayer]) -> tuple[Tensor, ...]:
+        """`reading_order`, and then the stacks of experts."""
+        stacks = (tensor for layer in self.expert_layers(sublayers) for tensor in layer.tensors)
+        return (*self.reading_order(sublayers), *stacks)
 
     def vectors(self, sublayers: Iterable[Sublayer]) -> list[Fused]:
         """The norms and biases of such a pass."""

@@ -9,6 +9,7 @@ from ntbench.engine.backends.device import require_capability
 from ntbench.engine.backends.memory import footprint_bytes
 from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning import machine
+from ntbench.engine.planning.experts import smallest_cache_bytes
 from ntbench.engine.planning.placement import Budget, Plan, place, resident_bytes, smallest_ring_bytes
 from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.settings import Settings
@@ -51,10 +52,10 @@ def leave_room_for_kv_cache(model: Model, settings: Settings, draft: Model | Non
         return settings
     sublayers = _running(model, settings)
     needs = _working_ram(model, sublayers, settings)
-    weights = {"a ring": smallest_ring_bytes(model.reading_order(sublayers))}
+    weights = _least_for_weights(model, sublayers)
     if draft:
         needs["the draft's KV cache"] = sum(_working_ram(draft, draft.sublayers, settings).values())
-        weights["the draft"] = resident_bytes(draft.reading_order(draft.sublayers))
+        weights["the draft"] = resident_bytes(draft.stored_matrices(draft.sublayers))
     usable_bytes = usable_ram_bytes()
     if usable_bytes < sum((needs | weights).values()):
         raise InputError(
@@ -85,18 +86,18 @@ def make_plans(
     """Plan for settings whose budgets are all given. A draft is wholly resident, and is served first."""
     assert settings.ram_bytes is not None
     sublayers = _running(model, settings)
-    ring_bytes = smallest_ring_bytes(model.reading_order(sublayers))
-    draft_bytes = resident_bytes(draft.reading_order(draft.sublayers)) if draft else 0
+    least = _least_for_weights(model, sublayers)
+    draft_bytes = resident_bytes(draft.stored_matrices(draft.sublayers)) if draft else 0
     if settings.vram_bytes is None:
-        _require("RAM", settings.ram_bytes, {"the draft": draft_bytes, "a ring": ring_bytes})
+        _require("RAM", settings.ram_bytes, {"the draft": draft_bytes, **least})
         budget, reserved = Budget(None, settings.ram_bytes - draft_bytes), 0
         draft_budget = Budget(None, draft_bytes)
     else:
         needs = {"the CUDA context": cuda_sizes.CONTEXT_BYTES, **_working_vram(model, sublayers, settings)}
         if draft:
             needs["the draft"] = draft_bytes + sum(_working_vram(draft, draft.sublayers, settings).values())
-        _require("VRAM", settings.vram_bytes, {**needs, "a ring": ring_bytes})
-        _require("RAM", settings.ram_bytes, {"a ring": ring_bytes})
+        _require("VRAM", settings.vram_bytes, {**needs, **least})
+        _require("RAM", settings.ram_bytes, least)
         reserved = sum(needs.values())
         budget = Budget(settings.vram_bytes - reserved, settings.ram_bytes)
         draft_budget = Budget(draft_bytes, settings.ram_bytes)
@@ -110,6 +111,13 @@ def make_plans(
 
 def _running(model: Model, settings: Settings) -> tuple[Sublayer, ...]:
     return tuple(sublayer for sublayer in model.sublayers if sublayer not in settings.skipped)
+
+
+def _least_for_weights(model: Model, sublayers: tuple[Sublayer, ...]) -> dict[str, int]:
+    return {
+        "a ring": smallest_ring_bytes(model.reading_order(sublayers)),
+        "an expert cache": smallest_cache_bytes(model.expert_layers(sublayers)),
+    }
 
 
 def _at_most(wanted_bytes: int | None, free_bytes: int) -> int:
@@ -138,7 +146,7 @@ def _working_ram(model: Model, sublayers: tuple[Sublayer, ...], settings: Settin
         f"a KV cache of {workload.context} tokens": sum(
             footprint_bytes(cache.cache_bytes(workload.context)) for cache in caches
         ),
-        "activations": 4 * workload.batch * floats,
+        "activations": 4 * workload.most_tokens * floats,
     }
 
 

@@ -9,6 +9,7 @@ from ntbench.engine.backends.base import ROW_STEP
 from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models import Model, Sublayer
+from ntbench.engine.planning.experts import ExpertPlan, plan_caches, smallest_cache_bytes
 from ntbench.engine.planning.roofline import Bandwidths, Roofline, Traffic, cpu_share
 from ntbench.engine.settings import OffloadName
 from ntbench.engine.sources.base import room_for
@@ -40,6 +41,7 @@ class Plan:
     host_ring_bytes: int
     staging_bytes: int  # the host buffer that fills the VRAM tier, freed before the RAM tier is made
     holds_embedding: bool  # whether the embedding table has RAM of its own, or rows are fetched from the file
+    experts: ExpertPlan | None = None  # `pieces` and the rings are for the other weights
 
     @property
     def resident_tier(self) -> Tier:
@@ -51,6 +53,10 @@ class Plan:
 
     def tier_bytes(self, tier: Tier) -> int:
         return _total([piece for piece in self.pieces if piece.tier == tier])
+
+    @property
+    def reads_the_drive(self) -> bool:
+        return bool(self.host_ring_bytes or (self.experts and self.experts.reads_the_drive))
 
     @property
     def traffic(self) -> Traffic:
@@ -80,7 +86,55 @@ def place(
     offload: OffloadName = "stream",
     bandwidths: Bandwidths | None = None,
 ) -> Plan:
-    """Fill the fastest tier first. Each budget must be at least `smallest_ring_bytes`.
+    """Each budget must be at least `smallest_ring_bytes`, plus `smallest_cache_bytes` for experts."""
+    if model.expert_layers(sublayers):
+        return _place_with_experts(model, sublayers, budget)
+    return _place_dense(model, sublayers, budget, offload, bandwidths)
+
+
+def _place_with_experts(model: Model, sublayers: Sequence[Sublayer], budget: Budget) -> Plan:
+    """The budget's shares limit only the experts, and only they can be left to the CPU."""
+    experts = ExpertPlan(model.expert_layers(sublayers))
+    on_gpu = budget.vram_bytes is not None
+    first_budget = budget.ram_bytes if budget.vram_bytes is None else budget.vram_bytes
+    whole_bytes = resident_bytes(experts.tensors)
+    fits = (
+        budget.resident_share >= 1
+        and whole_bytes + resident_bytes(model.reading_order(sublayers)) <= first_budget
+    )
+    least_bytes = smallest_cache_bytes(experts.layers)
+    if fits:
+        rest = Budget(first_budget, budget.ram_bytes) if on_gpu else Budget(None, first_budget - whole_bytes)
+    else:
+        rest = Budget(first_budget - least_bytes if on_gpu else None, budget.ram_bytes - least_bytes)
+    plan = _place_dense(model, sublayers, rest, "stream", None)
+    if fits:
+        staging_bytes = max(plan.staging_bytes, smallest_ring_bytes(experts.tensors)) if on_gpu else 0
+        return replace(plan, experts=experts, staging_bytes=staging_bytes)
+
+    ram_bytes = budget.ram_bytes - _padded(_in_tier(plan.pieces, "ram")) - plan.host_ring_bytes
+    vram_bytes = (
+        first_budget - _padded(_in_tier(plan.pieces, "vram")) - plan.vram_ring_bytes if on_gpu else None
+    )
+    ram_share = budget.ram_share if on_gpu else budget.resident_share
+    experts = plan_caches(experts.layers, vram_bytes, ram_bytes, budget.resident_share, ram_share)
+    spare_bytes = ram_bytes - experts.ram_cache_bytes - PAGE_BYTES
+    return replace(
+        plan,
+        experts=experts,
+        resident_sublayers=tuple(one for one in plan.resident_sublayers if not model.module(one).experts),
+        holds_embedding=plan.holds_embedding and resident_bytes([model.embedding]) <= spare_bytes,
+    )
+
+
+def _place_dense(
+    model: Model,
+    sublayers: Sequence[Sublayer],
+    budget: Budget,
+    offload: OffloadName,
+    bandwidths: Bandwidths | None,
+) -> Plan:
+    """Fill the fastest tier first.
 
     Every weight is read once a pass, so any byte is worth as much as any other. What matters is that
     the tiers alternate through the pass, which lets the drive, PCIe and the processor work at once.
@@ -118,7 +172,7 @@ def place(
 
     streamed_tensors = {piece.tensor.name for piece in pieces if piece.tier != resident}
     in_ram = _in_tier(pieces, "ram", "cpu")
-    spare_ram = budget.ram_bytes - _total(in_ram) - len(in_ram) * _PADDING_BYTES
+    spare_ram = budget.ram_bytes - _padded(in_ram)
     already_held = model.output == model.embedding and not on_gpu
     return Plan(
         on_gpu=on_gpu,
@@ -138,6 +192,10 @@ def place(
 
 def _total(pieces: Sequence[Piece]) -> int:
     return sum(piece.size_bytes for piece in pieces)
+
+
+def _padded(pieces: Sequence[Piece]) -> int:
+    return _total(pieces) + len(pieces) * _PADDING_BYTES
 
 
 def _in_tier(pieces: Sequence[Piece], *tiers: Tier) -> list[Piece]:

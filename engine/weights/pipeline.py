@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.backends.device import Device, Event
-from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.base import Read, Source
 from ntbench.engine.weights.piece import Piece
 from ntbench.engine.weights.ring import Prefetcher, ThreadedPrefetcher
@@ -26,9 +25,9 @@ class _Reading(NamedTuple):
 
 
 class DriveReader:
-    """A source with the host ring that it reads into."""
+    """A source, and the addresses of the host ring at the start of its buffer."""
 
-    def __init__(self, source: Source, ring: HostBuffer, timeline: Timeline) -> None:
+    def __init__(self, source: Source, ring: range, timeline: Timeline) -> None:
         self.source = source
         self.ring = ring
         self._timeline = timeline
@@ -39,7 +38,7 @@ class DriveReader:
 
     def finish(self, reading: _Reading) -> int:
         """Wait for a piece, and return its address."""
-        address = self.ring.address + reading.read.wait()
+        address = self.ring.start + reading.read.wait()
         if self._timeline.recording:
             name = reading.piece.tensor.name
             self._timeline.add("read", name, lambda: reading.started_s, lambda: reading.read.finished_s)
@@ -82,12 +81,12 @@ class HostPipeline(Pipeline):
 
     def __init__(self, drive: DriveReader) -> None:
         self._drive = drive
-        self._reads = Prefetcher((), drive.ring.size_bytes, drive.start)
+        self._reads = Prefetcher((), len(drive.ring), drive.start)
         self._taken: list[_Reading] = []
 
     def restart(self, schedule: Sequence[Piece]) -> None:
         self._drive.abandon(self._taken + self._reads.stop())
-        self._reads = Prefetcher(cycle(schedule), self._drive.ring.size_bytes, self._drive.start)
+        self._reads = Prefetcher(cycle(schedule), len(self._drive.ring), self._drive.start)
 
     def acquire(self, piece: Piece) -> int:
         self._taken = [self._reads.take()]
@@ -128,7 +127,7 @@ class DevicePipeline(Pipeline):
             self._drive.abandon(unwanted)
             from_drive = cycle([piece for piece in schedule if piece.tier == "drive"])
             self._reads = ThreadedPrefetcher(
-                from_drive, self._drive.ring.size_bytes, self._drive.start, lambda event: event.wait()
+                from_drive, len(self._drive.ring), self._drive.start, lambda event: event.wait()
             )
         self._uploads = ThreadedPrefetcher(
             cycle(schedule), len(self._ring), self._upload, lambda event: device.wait_event("upload", event)

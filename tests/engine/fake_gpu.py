@@ -9,11 +9,14 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
+
 from ntbench.common.sizes import GIB
 from ntbench.engine import assembly
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.device import Device, DeviceBackend
-from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.backends.mailbox import MAILBOX
+from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.planning import machine, probes
 
 
@@ -28,6 +31,10 @@ def _queued(name, wait=False):
         return result.result() if wait else result
 
     return method
+
+
+def _at(address, dtype, count):
+    return np.frombuffer((ctypes.c_uint8 * (count * np.dtype(dtype).itemsize)).from_address(address), dtype)
 
 
 class FakeBackend(DeviceBackend):
@@ -48,6 +55,52 @@ class FakeBackend(DeviceBackend):
     begin, rms_norm, new_output, swiglu = map(_queued, ("begin", "rms_norm", "new_output", "swiglu"))
     attention, add_bias, move_cache_rows = map(_queued, ("attention", "add_bias", "move_cache_rows"))
     download_operand = download
+    add_resident_experts, chosen_experts = _queued("add_resident_experts"), _queued("chosen_experts", True)
+
+    def route(self, operand, logits, config):
+        self._routed = (operand, logits, config)
+        self._queue(self._cpu.route, *self._routed)
+
+    def add_experts(self, x, experts, slices):
+        assert not (slices % 16).any()
+        self._queue(self._cpu.add_experts, x, experts, slices)
+
+    def add_served_experts(self, x, mailbox):
+        self._queue(self._ask_and_add, x, mailbox, *self._routed)
+
+    def _ask_and_add(self, x, mailbox, operand, logits, config):
+        """What the kernels route, fetch_experts and combine_experts do."""
+        letters, called_off = _at(mailbox.address, MAILBOX, 1)[0], _at(mailbox.called_off, np.int32, 1)
+        [chosen] = self._cpu.chosen_experts()
+        weights = np.exp(logits.values()[0, chosen] - logits.values().max())
+        letters["asked"]["weight"][: config.used] = weights / weights.sum()
+        letters["asked"]["expert_plus_1"][: config.used] = chosen + 1
+
+        def arrive(words):
+            deadline_s = time.monotonic() + self._gpu.patience_s
+            while not words.all() and not called_off[0]:
+                time.sleep(0)
+                called_off[0] |= time.monotonic() > deadline_s
+            return words.all()
+
+        answers = letters["answers"][: config.used].view(np.uint64).reshape(config.used, -1)
+        if not arrive(answers):
+            return
+        answers = answers & ~np.uint64(1)
+        for gate, _, _, source, spill in answers.tolist():
+            slot = gate - gate % PAGE_BYTES
+            if spill:
+                self._gpu.copy("compute", spill, slot, mailbox.slot_bytes)
+            if source:
+                self._gpu.copy("compute", slot, source, mailbox.slot_bytes)
+        on_gpu = answers[:, 0] != 0
+        if on_gpu.any():
+            self._cpu.add_experts(x, chosen[on_gpu], answers[on_gpu, :3])
+        if not on_gpu.all():
+            _at(mailbox.operand, np.float32, config.hidden)[:] = operand.values()[0]
+            letters["operand_ready"][0] = 1
+            if arrive(letters["result_ready"][:1]):
+                x.values()[0] += _at(mailbox.result, np.float32, config.hidden)
 
     def matmul(self, operand, weights, out, add):
         assert all(rows.address % 256 == 0 for rows in weights)
@@ -68,6 +121,8 @@ class FakeGpu(Device):
         self._slow_stream = slow_stream
         self._streams = {stream: ThreadPoolExecutor(1) for stream in ("upload", "compute")}
         self._held = []
+        self._pinned = set()
+        self.patience_s = 60  # for an answer in a mailbox
         self._random = random.Random(0)
 
     def install(self, monkeypatch):
@@ -115,20 +170,31 @@ class FakeGpu(Device):
         if self.pinned_bytes + buffer.size_bytes > self._pin_limit_bytes:
             return False
         self.pinned_bytes += buffer.size_bytes
+        self._pinned.add(buffer.address)
         return True
 
     def _unregister(self, buffer):
         self.pinned_bytes -= buffer.size_bytes
+        self._pinned.discard(buffer.address)
 
     def upload(self, device_address, host_address, size_bytes):
-        assert any(host_address in held and host_address + size_bytes - 1 in held for held in self._held)
+        self._check_held(host_address, size_bytes)
+        self._streams["upload"].submit(self.copy, "upload", device_address, host_address, size_bytes)
 
-        def copy():
-            ctypes.memset(device_address, 0xFF, size_bytes)
-            self._delay("upload")
-            ctypes.memmove(device_address, host_address, size_bytes)
+    def download(self, host_address, device_address, size_bytes):
+        self._check_held(host_address, size_bytes)
+        self._streams["upload"].submit(self.copy, "upload", host_address, device_address, size_bytes)
 
-        self._streams["upload"].submit(copy)
+    def reaches(self, buffer):
+        return buffer.address in self._pinned
+
+    def copy(self, stream, target, source, size_bytes):
+        ctypes.memset(target, 0xFF, size_bytes)
+        self._delay(stream)
+        ctypes.memmove(target, source, size_bytes)
+
+    def _check_held(self, address, size_bytes):
+        assert any(address in held and address + size_bytes - 1 in held for held in self._held)
 
     def record_event(self, stream, *, timed=False):
         return FakeEvent(self._streams[stream].submit(time.perf_counter))

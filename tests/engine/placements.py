@@ -4,6 +4,7 @@ import numpy as np
 
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.settings import Settings
+from tests.models import tiny_model
 
 STREAMED = {
     "mmap": {"resident_share": 0, "ram_share": 0, "source": "mmap"},
@@ -12,6 +13,29 @@ STREAMED = {
     "ram": {"resident_share": 0},
     "three tiers": {"resident_share": 0.4, "ram_share": 0.3},
 }
+
+EXPERT_CACHES = {
+    "two slots": {"resident_share": 0, "ram_share": 0},
+    "one layer": {"resident_share": 0.07, "ram_share": 0.07, "source": "mmap-advised"},
+    "three tiers": {"resident_share": 0.2, "ram_share": 0.4},
+    "mmap": {"resident_share": 0.6, "ram_share": 0.6, "source": "mmap"},
+    "ram": {"resident_share": 0.3},
+}
+
+
+def tiny_mixture(path, **sizes):
+    """Two sizes of expert, and so two pools."""
+    types = {f"blk.{layer}.ffn_down_exps.weight": "Q6_K" for layer in (0, 2)}
+    shape = {"experts": 32, "experts_used": 4, "feed_forward": 256} | sizes
+    return tiny_model(path, "q4_k", architecture="qwen3moe", types=types, **shape)
+
+
+def exercise_experts(sequence):
+    """A prompt, enough single tokens to turn the caches over, and then `exercise`."""
+    sequence.truncate(0)
+    logits = [sequence.prefill(range(5, 45)), *(sequence.extend([token]) for token in range(100, 112))]
+    sequence.truncate(0)
+    return np.concatenate([logits, exercise(sequence)])
 
 
 def exercise(sequence):

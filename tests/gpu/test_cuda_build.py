@@ -8,7 +8,8 @@ import pytest
 from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.files import cache_folder
 from ntbench.common.sizes import GIB, KIB, MIB
-from ntbench.engine.backends.cuda import variants
+from ntbench.engine.backends.base import ExpertsConfig
+from ntbench.engine.backends.cuda import expert_variants, variants
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
 from ntbench.engine.backends.cuda.variants import DeviceProperties
 from ntbench.engine.gguf.formats import FORMATS
@@ -49,6 +50,13 @@ def test_every_kernel_compiles(compiler, card):
     for block_format in list(FORMATS.values())[index :: len(CARDS)]:
         for tokens, exact in ((1, False), (1, True), (512 if block_format.name == "Q4_K" else 8, False)):
             builds.add(variants.tiling_for(card, block_format, 8192, tokens, exact).variant)
+    formats = tuple(
+        FORMATS[name] for name in ("Q4_K", "Q4_K", ("Q6_K", "F16", "Q8_0", "Q4_K", "Q5_K")[index])
+    )
+    experts = ExpertsConfig(512, 10, 2048, 512, formats, normalize=index % 2 == 0)
+    down = expert_variants.matmuls_for(card, experts, 1 + index % 2, False)[-1].tiling
+    builds |= {expert_variants.route_for(experts), expert_variants.combine_for(experts), down.variant}
+    builds.add(expert_variants.FETCH_EXPERTS)
     images = [compiler.image_of(build, card.target) for build in builds]
     assert all(image.startswith(b"\x7fELF") for image in images)
     assert {build.kernel for build in builds} == {path.stem for path in compiler.KERNELS.glob("*.cu")}

@@ -27,16 +27,19 @@ def best() -> ctypes.CDLL:
     return load(runnable_instruction_sets()[-1])
 
 
-@cache
-def load(instruction_set: str) -> ctypes.CDLL:
-    path = Path(__file__).with_name(f"kernels-{instruction_set}.so")
+def open_library(path: Path) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise UnavailableError(
-            f"Cannot load the CPU kernels: {error}.",
+            f"Cannot load ntbench's compiled code: {error}.",
             "Install ntbench again with a C compiler present; in a checkout, run `pip install -e .`.",
         ) from error
+
+
+@cache
+def load(instruction_set: str) -> ctypes.CDLL:
+    library = open_library(Path(__file__).with_name(f"kernels-{instruction_set}.so"))
     library.dequantize.argtypes = [c_void_p, c_size_t, c_size_t, c_void_p]
     library.replay.argtypes = [c_void_p, c_size_t]
     library.sum_experts.argtypes = [c_void_p] * 5

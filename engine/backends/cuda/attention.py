@@ -48,7 +48,7 @@ class AttentionLauncher:
 
         vectors = (bias or 0, *(qk_norms or (0, 0)), self._inv_freq)
         blocks = divide_up(config.heads + 2 * config.kv_heads, self._rope.threads // WARP)
-        arguments = struct.pack("PPPPPf4x", qkv.address, *vectors, config.norm_epsilon)
+        arguments = struct.pack("PPPPPff", qkv.address, *vectors, config.norm_epsilon, config.score_scale)
         self._launcher.launch(self._rope, (blocks, tokens, 1), common + arguments)
 
         out = CudaMatrix(scratch.operand_f32, tokens, config.query_width)

@@ -10,8 +10,18 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ntbench.common.sizes import round_up
-from ntbench.engine.backends.base import AttentionConfig, Batch, Floats, WeightRows, Workload
+from ntbench.engine.backends.base import (
+    Addresses,
+    AttentionConfig,
+    Batch,
+    ExpertsConfig,
+    Floats,
+    Indices,
+    WeightRows,
+    Workload,
+)
 from ntbench.engine.backends.cuda.attention import AttentionLauncher, pack_batch_info
+from ntbench.engine.backends.cuda.experts import ExpertsLauncher
 from ntbench.engine.backends.cuda.launcher import GraphCache, Launcher
 from ntbench.engine.backends.cuda.matmul import MatmulLauncher
 from ntbench.engine.backends.cuda.sizes import ALIGNMENT, Scratch, scratch_sizes
@@ -19,6 +29,7 @@ from ntbench.engine.backends.cuda.tensors import CudaKvCache, CudaMatrix, FusedO
 from ntbench.engine.backends.cuda.transfers import Transfers
 from ntbench.engine.backends.cuda.variants import MOVE_CACHE_ROWS, divide_up
 from ntbench.engine.backends.device import Device, DeviceBackend
+from ntbench.engine.backends.mailbox import Mailbox
 
 
 class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
@@ -35,6 +46,7 @@ class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
             self._transfers = self._held.enter_context(closing(Transfers(device, launcher)))
             self._graphs = self._held.enter_context(closing(GraphCache(launcher)))
             self._matmul = MatmulLauncher(launcher, workload, self._scratch)
+            self._experts = ExpertsLauncher(launcher, workload, self._scratch, self._transfers)
             self._attentions = {}
             for config in dict.fromkeys(workload.attentions):
                 # In cycles per position and as float64, so that angles stay exact at long positions.
@@ -98,8 +110,22 @@ class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
         return LazyOperand(FusedOp.COPY, attended, attended.address, attended.columns, has_f32=True)
 
     def swiglu(self, gate_up: CudaMatrix) -> LazyOperand:
-        columns = gate_up.columns // 2
-        return LazyOperand(FusedOp.SWIGLU, gate_up, gate_up.address + 4 * columns, columns)
+        return LazyOperand.swiglu(gate_up)
+
+    def route(self, operand: LazyOperand, logits: CudaMatrix, config: ExpertsConfig) -> None:
+        self._experts.route(operand, logits, config)
+
+    def chosen_experts(self) -> Indices:
+        return self._experts.chosen()
+
+    def add_experts(self, x: CudaMatrix, experts: Indices, slices: Addresses) -> None:
+        self._experts.add(x, experts, slices)
+
+    def add_resident_experts(self, x: CudaMatrix, first_slices: Sequence[int]) -> None:
+        self._experts.add_resident(x, first_slices)
+
+    def add_served_experts(self, x: CudaMatrix, mailbox: Mailbox) -> None:
+        self._experts.add_served(x, mailbox)
 
     def download(self, matrix: CudaMatrix) -> Floats:
         return self._transfers.read(matrix)
@@ -111,7 +137,8 @@ class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
         self._transfers.write_rows(values, out.address + 4 * first_output, out.columns, add)
 
     def replay(self, key: Hashable, operations: Callable[[], CudaMatrix]) -> CudaMatrix:
-        return self._graphs.run((key, self._tokens), operations)
+        # Launched one by one, a kernel that waits for the host could hold up the loading of the next.
+        return self._graphs.run((key, self._tokens), operations, at_once=bool(self._workload.experts))
 
     def close(self) -> None:
         self._held.close()

@@ -127,6 +127,14 @@ class CudaDevice(Device):
             device_address, host_address, size_bytes, runtime.memcpyHostToDevice, self._streams["upload"]
         )
 
+    def download(self, host_address: int, device_address: int, size_bytes: int) -> None:
+        runtime.memcpyAsync(
+            host_address, device_address, size_bytes, runtime.memcpyDeviceToHost, self._streams["upload"]
+        )
+
+    def reaches(self, buffer: HostBuffer) -> bool:
+        return bool(runtime.pointerGetAttributes(buffer.address).devicePointer == buffer.address)
+
     def record_event(self, stream: StreamName, *, timed: bool = False) -> Event:
         return self._events.record(self._streams[stream], timed)
 

@@ -106,10 +106,10 @@ class GraphCache:
         self._seen: set[Hashable] = set()
         self._graphs: OrderedDict[Hashable, tuple[int, CudaMatrix]] = OrderedDict()
 
-    def run(self, key: Hashable, operations: Callable[[], CudaMatrix]) -> CudaMatrix:
-        """A pass is captured when it comes a second time: by then its kernels are loaded."""
+    def run(self, key: Hashable, operations: Callable[[], CudaMatrix], at_once: bool = False) -> CudaMatrix:
+        """A pass is captured when it comes a second time, or `at_once`."""
         if key not in self._graphs:
-            if key not in self._seen:
+            if key not in self._seen and not at_once:
                 if len(self._seen) == _MAX_SEEN_KEYS:
                     self._seen.clear()
                 self._seen.add(key)

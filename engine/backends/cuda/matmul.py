@@ -11,7 +11,7 @@ from ntbench.engine.backends.cuda.sizes import Scratch, scratch_sizes
 from ntbench.engine.backends.cuda.tensors import CudaMatrix, FusedOp, LazyOperand
 from ntbench.engine.backends.cuda.variants import MAX_PIECES, Tiling, divide_up
 
-_MATMUL_PARAMS = struct.Struct("Pii" * MAX_PIECES + "Piiii")
+MATMUL_PARAMS = struct.Struct("Pii" * MAX_PIECES + "Piiii" + "Pii")
 _MIN_BLOCK_TILES = 4  # each block of the GEMV quantizes the whole operand
 
 
@@ -39,7 +39,7 @@ class MatmulLauncher:
 
     def as_f32(self, operand: LazyOperand) -> CudaMatrix:
         if not operand.has_f32:
-            arguments = operand.packed() + struct.pack("PP", self._scratch.operand_f32, 0)
+            arguments = operand.packed() + struct.pack("PPP", self._scratch.operand_f32, 0, 0)
             self._launcher.launch(variants.PREPARE_F32, (operand.tokens, 1, 1), arguments)
             operand.has_f32 = True
         return CudaMatrix(self._scratch.operand_f32, operand.tokens, operand.columns)
@@ -48,7 +48,8 @@ class MatmulLauncher:
         """Compute the operand in F16, and return the arguments that say where it is."""
         addresses = struct.pack("PP", self._scratch.operand_f16, self._scratch.token_scales)
         if not operand.has_f16:
-            self._launcher.launch(variants.PREPARE_F16, (operand.tokens, 1, 1), operand.packed() + addresses)
+            arguments = operand.packed() + addresses + struct.pack("P", 0)
+            self._launcher.launch(variants.PREPARE_F16, (operand.tokens, 1, 1), arguments)
             operand.has_f16 = True
         return addresses
 
@@ -58,7 +59,9 @@ class MatmulLauncher:
         tiling = variants.tiling_for(card, block_format, columns, tokens, self._exact)
         fields = [field for piece in pieces for field in (piece.address, piece.rows, piece.first_output)]
         unused = [0] * (3 * MAX_PIECES - len(fields))
-        arguments = _MATMUL_PARAMS.pack(*fields, *unused, out.address, out.columns, columns, tokens, add)
+        arguments = MATMUL_PARAMS.pack(
+            *fields, *unused, out.address, out.columns, columns, tokens, add, 0, 0, 0
+        )
         if tiling.variant.kernel == "gemv_quantized":
             row_tiles = _tiles(tiling, pieces, tokens)[1]
             grid = (min(card.multiprocessors, divide_up(row_tiles, _MIN_BLOCK_TILES)), 1, 1)
@@ -70,7 +73,11 @@ class MatmulLauncher:
         else:
             rows = sum(piece.rows for piece in pieces)
             grid = (divide_up(rows, tiling.rows), divide_up(tokens, tiling.tokens), 1)
-            arguments += struct.pack("P", self.as_f32(operand).address)
+            if tokens == 1 and block_format.name == "F32" and operand.op == FusedOp.RMS_NORM:
+                tiling = variants.f32_tiling(block_format, columns, tokens, FUSED_NORM=1)
+                arguments += operand.packed()
+            else:
+                arguments += LazyOperand.of(self.as_f32(operand)).packed()
         self._launcher.launch(tiling.variant, grid, arguments)
 
     def _plan_gemm(

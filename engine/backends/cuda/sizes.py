@@ -17,6 +17,7 @@ GEMM_K_STEP = 128
 
 MAX_SPLIT_TILES = 1024
 _MAX_PARTIAL_BYTES = 24 * MIB
+_MOST_EXPERT_ROWS = 4096
 
 
 class Scratch(NamedTuple):
@@ -31,22 +32,48 @@ class Scratch(NamedTuple):
     token_scales: int  # what undoes that scaling
     partials: int  # split-K and split-KV results of the blocks that share an output tile
     arrivals: int  # for each such tile, how many of its blocks have finished
+    # The rest but the last are for experts. A choice is one token's use of one expert.
+    choices: int  # each one's expert, then its weight, then its row when they are sorted by expert
+    choice_tokens: int  # the token of each such row
+    groups: int  # as `Group` in kernels/groups.cuh
+    expert_operand: int
+    expert_scales: int
+    expert_gate_up: int
+    expert_output: int
     vectors: int  # norms, biases and RoPE's inv_freq
 
 
+def most_choices(workload: Workload) -> int:
+    return workload.most_tokens * max((config.used for config in workload.experts), default=0)
+
+
+def expert_rows(workload: Workload) -> int:
+    """The most choices that are multiplied in one launch."""
+    return min(most_choices(workload), _MOST_EXPERT_ROWS)
+
+
 def scratch_sizes(workload: Workload) -> Scratch:
-    batch, attentions = workload.batch, set(workload.attentions)
+    batch, attentions = workload.most_tokens, set(workload.attentions)
+    choices, rows = most_choices(workload), expert_rows(workload)
+    width = max((config.width for config in workload.experts), default=0)
     vector_lengths = (*workload.vector_lengths, *(config.head_size for config in attentions))
     sizes = Scratch(
-        batch_info=4 * (2 + batch + batch * -(-workload.context // 32)),
+        batch_info=4 * (2 + batch + workload.batch * -(-workload.context // 32)),
         residual=4 * batch * workload.hidden,
-        output=4 * batch * workload.widest_output,
+        output=4 * workload.output_floats,
         queries=4 * batch * max((config.query_width for config in attentions), default=0),
         operand_f32=4 * batch * workload.widest_input,
         operand_f16=2 * batch * round_up(workload.widest_input, GEMM_K_STEP),
         token_scales=4 * batch,
         partials=min(_MAX_PARTIAL_BYTES, 2 * MIB + 64 * batch * workload.hidden),
         arrivals=4 * MAX_SPLIT_TILES,
+        choices=3 * 4 * choices,
+        choice_tokens=4 * choices,
+        groups=32 * rows,
+        expert_operand=4 * rows * round_up(max(workload.hidden, width), GEMM_K_STEP),
+        expert_scales=4 * rows,
+        expert_gate_up=4 * rows * 2 * width,
+        expert_output=4 * rows * workload.hidden,
         vectors=sum(round_up(4 * length, ALIGNMENT) for length in vector_lengths),
     )
     return Scratch(*(round_up(size, ALIGNMENT) for size in sizes))

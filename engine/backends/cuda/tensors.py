@@ -40,6 +40,15 @@ class LazyOperand:
     has_f32: bool = False  # whether `Scratch.operand_f32` holds it
     has_f16: bool = False  # whether `Scratch.operand_f16` holds it
 
+    @classmethod
+    def of(cls, matrix: CudaMatrix) -> "LazyOperand":
+        return cls(FusedOp.COPY, matrix, matrix.address, matrix.columns)
+
+    @classmethod
+    def swiglu(cls, gate_up: CudaMatrix) -> "LazyOperand":
+        columns = gate_up.columns // 2
+        return cls(FusedOp.SWIGLU, gate_up, gate_up.address + 4 * columns, columns)
+
     @property
     def tokens(self) -> int:
         return self.source.rows

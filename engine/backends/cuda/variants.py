@@ -55,15 +55,15 @@ class Tiling:
 STRIDED_COPY = Variant("strided_copy", 256)
 MOVE_CACHE_ROWS = Variant("move_cache_rows", 128)
 READ_MEMORY = Variant("read_memory", 256)
-PREPARE_F32 = Variant("prepare_operand", 1024, (("TO_F16", 0),))
-PREPARE_F16 = Variant("prepare_operand", 1024, (("TO_F16", 1),))
+PREPARE_F32 = Variant("prepare_operand", 1024, (("WARPS", 32), ("TO_F16", 0)))
+PREPARE_F16 = Variant("prepare_operand", 1024, (("WARPS", 32), ("TO_F16", 1)))
 
 
 def divide_up(value: int, step: int) -> int:
     return -(-value // step)
 
 
-def _variant(kernel: str, warps: int, shared_bytes: int = 0, **macros: int | str) -> Variant:
+def variant_of(kernel: str, warps: int, shared_bytes: int = 0, **macros: int | str) -> Variant:
     return Variant(kernel, warps * WARP, (("WARPS", warps), *macros.items()), shared_bytes)
 
 
@@ -73,27 +73,46 @@ def tiling_for(
 ) -> Tiling:
     if not exact and block_format.name != "F32" and columns % UNIT == 0:
         if tokens > 1:
-            return _gemm_tiling(card, block_format, tokens, _GEMM_TILES)
-        if block_format.block_weights > 1 and (tiling := _gemv_tiling(card, block_format, columns)):
+            return gemm_tiling(card, block_format, tokens, _GEMM_TILES)
+        if block_format.block_weights > 1 and (tiling := gemv_tiling(card, block_format, columns)):
             return tiling
+    return f32_tiling(block_format, columns, tokens)
+
+
+@cache
+def f32_tiling(block_format: BlockFormat, columns: int, tokens: int, **macros: int) -> Tiling:
     span = UNIT if block_format.block_weights > 1 else 1 if columns % 8 else 8
     warps, tile_tokens = 4, 1 if tokens == 1 else 8
-    variant = _variant("matmul_f32", warps, FORMAT=block_format.name, SPAN=span, TOKENS=tile_tokens)
+    variant = variant_of(
+        "matmul_f32", warps, FORMAT=block_format.name, SPAN=span, TOKENS=tile_tokens, **macros
+    )
     return Tiling(variant, warps, tile_tokens)
 
 
-def _gemv_tiling(card: DeviceProperties, block_format: BlockFormat, columns: int) -> Tiling | None:
+def gemv_tiling(
+    card: DeviceProperties,
+    block_format: BlockFormat,
+    columns: int,
+    most_ring_bytes: int = _RING_BYTES,
+    **macros: int,
+) -> Tiling | None:
     """None if the operand and the smallest ring do not fit in shared memory."""
     stage_columns = 2 * UNIT * WARP
     operand_bytes = divide_up(columns, stage_columns) * (8 * 16 * (WARP + 1) + 24 * WARP)  # QuantizedOperand
-    ring_bytes = min(_RING_BYTES, card.shared_bytes - _RESERVED_SHARED_BYTES - operand_bytes)
+    ring_bytes = min(most_ring_bytes, card.shared_bytes - _RESERVED_SHARED_BYTES - operand_bytes)
     for warps, rows in _RING_SHAPES:
         stage_bytes = warps * rows * (block_format.row_bytes(stage_columns) + 16)
         stages = ring_bytes // stage_bytes
         if stages >= 2:
             shared_bytes = stages * stage_bytes + operand_bytes
-            variant = _variant(
-                "gemv_quantized", warps, shared_bytes, FORMAT=block_format.name, STAGES=stages, ROWS=rows
+            variant = variant_of(
+                "gemv_quantized",
+                warps,
+                shared_bytes,
+                FORMAT=block_format.name,
+                STAGES=stages,
+                ROWS=rows,
+                **macros,
             )
             return Tiling(variant, rows, 1)
     return None
@@ -106,11 +125,15 @@ def _chunk_columns(block_format: BlockFormat) -> int:
 @cache
 def smaller_gemm_tiling(card: DeviceProperties, block_format: BlockFormat, tokens: int) -> Tiling:
     """For a launch with too few rows to fill the GPU, such as one streamed piece. It gives the same bits."""
-    return _gemm_tiling(card, block_format, tokens, _GEMM_TILES[1:])
+    return gemm_tiling(card, block_format, tokens, _GEMM_TILES[1:])
 
 
-def _gemm_tiling(
-    card: DeviceProperties, block_format: BlockFormat, tokens: int, tiles: Sequence[tuple[int, int]]
+def gemm_tiling(
+    card: DeviceProperties,
+    block_format: BlockFormat,
+    tokens: int,
+    tiles: Sequence[tuple[int, int]],
+    **macros: int,
 ) -> Tiling:
     """The largest useful tile that fits: each weight is decoded once for a tile's tokens."""
     skew = 14 if block_format.block_weights > 1 and block_format.block_bytes % 16 else 0
@@ -121,7 +144,9 @@ def _gemm_tiling(
         shared_bytes = 2 * (warps * WARP * row_pitch + tile_tokens * 2 * GEMM_K_STEP)
         if shared_bytes <= card.shared_bytes - _RESERVED_SHARED_BYTES:
             break
-    variant = _variant("gemm_f16", warps, shared_bytes, FORMAT=block_format.name, TOKENS=tile_tokens)
+    variant = variant_of(
+        "gemm_f16", warps, shared_bytes, FORMAT=block_format.name, TOKENS=tile_tokens, **macros
+    )
     return Tiling(variant, warps * WARP, tile_tokens)
 
 
@@ -152,7 +177,7 @@ def _head_macros(config: AttentionConfig) -> dict[str, int]:
 
 
 def rope_for(config: AttentionConfig) -> Variant:
-    return _variant("rope", 4, INTERLEAVED=int(config.rope_style == "interleaved"), **_head_macros(config))
+    return variant_of("rope", 4, INTERLEAVED=int(config.rope_style == "interleaved"), **_head_macros(config))
 
 
 def partial_tile_bytes(config: AttentionConfig) -> int:
@@ -162,6 +187,8 @@ def partial_tile_bytes(config: AttentionConfig) -> int:
 
 def attention_for(config: AttentionConfig, exact: bool) -> Variant:
     if exact or config.head_size % 8 or config.head_size > 256:
-        return _variant("attention_f32", 1, **_head_macros(config))
+        return variant_of("attention_f32", 1, **_head_macros(config))
     warps = 4 if config.head_size <= 128 else 2
-    return _variant("flash_attention_f16", warps, warps * partial_tile_bytes(config), **_head_macros(config))
+    return variant_of(
+        "flash_attention_f16", warps, warps * partial_tile_bytes(config), **_head_macros(config)
+    )

@@ -41,6 +41,6 @@ struct KvCache {
 struct AttentionParams {
     KvCache cache;
     const BatchInfo* batch;
-    float* queries;  // scaled by log2(e) / sqrt(HEAD_SIZE), so that the softmax can use exp2
+    float* queries;  // scaled by log2(e) and the scores' scale, so that the softmax can use exp2
     int tokens;
 };

@@ -187,9 +187,14 @@ __device__ inline void write_out(const Arguments& arguments, const Tile& tile, i
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_f16(Arguments arguments) {
-    const MatmulParams& matmul = arguments.matmul;
-    const int first_token = blockIdx.x * TOKENS;
+    MatmulParams& matmul = arguments.matmul;
+    const int first_token = GROUPED ? 0 : blockIdx.x * TOKENS;
     const int token_bytes = divide_up(matmul.columns, K_STEP) * TOKEN_PITCH;
+    if (GROUPED) {  // a group has at most TOKENS rows
+        pdl_wait();
+        const u64 first_row = enter_group(matmul, blockIdx.x);
+        arguments.operand += first_row * token_bytes, arguments.token_scales += first_row;
+    }
     const Tile tile = {rows_from<TILE_ROWS>(matmul, blockIdx.y), bytes_of<Format>(matmul.columns),
                        arguments.operand + u64(first_token) * token_bytes, matmul.tokens - first_token,
                        token_bytes};

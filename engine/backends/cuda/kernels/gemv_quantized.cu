@@ -3,9 +3,17 @@
 // Each block computes and quantizes the whole operand into shared memory. Each of its WARPS warps takes
 // ROWS rows at a time, and streams them through its own ring buffer of STAGES stages. The ring lets
 // 16-byte copies serve quantization blocks of any size, and it fills while the operand is being computed.
+//
+// An expert's rows can be too short to give each lane work. The kernel then takes FOLD of them as one row:
+// `matmul` counts such long rows, and only the operand has the true number of columns.
 #include "matmul.cuh"
 #include "operand.cuh"
 
+#ifndef FOLD
+#define FOLD 1
+#endif
+
+constexpr int ROW_LANES = WARP / FOLD;
 constexpr int THREADS = WARPS * WARP;
 constexpr int PAIR = 2 * UNIT;                              // the columns that a lane takes from a stage
 constexpr int STAGE_BYTES = bytes_of<Format>(WARP * PAIR);  // of one row
@@ -103,7 +111,7 @@ __device__ inline void add_unit(float (&totals)[ROWS], const u8* (&rows)[ROWS], 
     const float scale = which ? pair_scales.y : pair_scales.x;
 
     UNROLL for (int r = 0; r < ROWS; r++) {
-        const Unit unit = decode_unit<Format>(rows[r], {threadIdx.x % WARP, u32(which)});
+        const Unit unit = decode_unit<Format>(rows[r], {threadIdx.x % ROW_LANES, u32(which)});
         int dots[2] = {};
         UNROLL for (int i = 0; i < 4; i++) {
             int& dot = dots[Format::TWO_SCALES ? i / 2 : 0];
@@ -148,7 +156,14 @@ __device__ inline int skew_of(const u8* weights) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv_quantized(Arguments arguments) {
-    const MatmulParams& matmul = arguments.matmul;
+    MatmulParams& matmul = arguments.matmul;
+    if (GROUPED) {
+        // Once the gate's kernel lets the down's start, the table is ready. That one can then fetch early.
+        if (matmul.grouping.shares_operand) pdl_wait();
+        arguments.input = arguments.input.of_token(enter_group(matmul, blockIdx.y));
+        if (!matmul.tokens) return pdl_wait();
+    }
+    const int columns = arguments.input.columns;
     // The shuffle shows the compiler that a warp's lanes take every branch together.
     const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     const int row_bytes = bytes_of<Format>(matmul.columns), stages = divide_up(row_bytes, STAGE_BYTES);
@@ -174,28 +189,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv_quantized(Argument
     };
 
     pdl_launch_dependents();
-    if (arguments.input.op == RMS_NORM && 32 * threadIdx.x < matmul.columns)
+    if (arguments.input.op == RMS_NORM && 32 * threadIdx.x < columns)
         prefetch(arguments.input.factors + 32 * threadIdx.x);
 #pragma unroll 1
     for (int slot = 0; slot < STAGES; slot++) fetch_into(slot);
     pdl_wait();
     const float inv_rms = quantize(arguments.input, operand);
 
+    const int row_lane = u32(lane) % ROW_LANES, fold = FOLD > 1 ? u32(lane) / ROW_LANES : 0;
     float totals[ROWS] = {}, earlier = 0;
     for (int slot = 0; !here.done(); slot = slot + 1 < STAGES ? slot + 1 : 0) {
-        const bool writes = lane < min(ROWS, here.piece.rows);
-        float* const out = matmul.out + here.piece.first_output + lane;
+        const bool writes = row_lane < min(ROWS, here.piece.rows);
+        float* const out = matmul.out + (here.piece.first_output + row_lane) * FOLD + fold;
         if (matmul.add && here.stage == 0 && writes) earlier = *out;
 
         cp_async_wait<STAGES - 1>();
         __syncwarp();
         const u8* rows[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++)
-            rows[r] = ring + (slot * ROWS + r) * SLOT_BYTES + skew_of(here.weights(r, row_bytes));
-        const int pair = here.stage * WARP + lane;
-        if (pair * PAIR < matmul.columns) {
+            rows[r] = ring + (slot * ROWS + r) * SLOT_BYTES + skew_of(here.weights(r, row_bytes)) +
+                      fold * bytes_of<Format>(columns);
+        const int pair = here.stage * WARP + row_lane;
+        if (pair * PAIR < columns) {
             add_unit(totals, rows, operand, pair, 0);
-            if (Format::BLOCK_WEIGHTS > UNIT || pair * PAIR + UNIT < matmul.columns)
+            if (Format::BLOCK_WEIGHTS > UNIT || pair * PAIR + UNIT < columns)
                 add_unit(totals, rows, operand, pair, 1);
         }
         __syncwarp();
@@ -204,8 +221,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv_quantized(Argument
         if (here.stage == stages - 1) {
             float total = 0;
             UNROLL for (int r = 0; r < ROWS; r++) {
-                float sum = warp_sum(totals[r]);
-                if (lane == r) total = sum;
+                float sum = warp_sum<ROW_LANES>(totals[r]);
+                if (row_lane == r) total = sum;
                 totals[r] = 0;
             }
             if (writes) *out = fmaf(total, inv_rms, earlier);

@@ -1,13 +1,14 @@
 // Computes a lazy operand, one block per token: in F32, or with TO_F16 in F16 for the GEMM.
 #include "operand.cuh"
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = WARPS * WARP;
 constexpr int GEMM_K_STEP = 128;
 
 struct Arguments {
     LazyOperand input;
     void* out;
     float* token_scales;
+    const int* gather;  // the input's row for each row of the output, or null
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_operand(Arguments arguments) {
@@ -15,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_operand(Arguments 
     pdl_launch_dependents();
     pdl_wait();
     const int token = blockIdx.x, lane = threadIdx.x % WARP;
-    const LazyOperand input = arguments.input.of_token(token);
+    const LazyOperand input = arguments.input.of_token(arguments.gather ? arguments.gather[token] : token);
 
     // Calls `use` on each element, loading several at a time so that their latencies overlap.
     auto each_element = [&](int columns, auto use) {
@@ -43,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_operand(Arguments 
         squares = warp_sum(squares), peak = warp_max(peak);
         if (lane == 0) warp_squares[threadIdx.x / WARP] = squares, warp_peaks[threadIdx.x / WARP] = peak;
         __syncthreads();
-        squares = warp_sum(warp_squares[lane]), peak = warp_max(warp_peaks[lane]);
+        squares = warp_sum(lane < WARPS ? warp_squares[lane] : 0);
+        peak = warp_max(lane < WARPS ? warp_peaks[lane] : 0);
     }
     const float inv_rms = input.inv_rms(squares);
 

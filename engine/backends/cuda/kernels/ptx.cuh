@@ -90,6 +90,21 @@ __device__ inline void cp_async_wait() {
 #endif
 }
 
+__device__ inline u32 warp_max_u32(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(0xffffffff, value);
+#else
+    for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(0xffffffff, value, distance));
+    return value;
+#endif
+}
+
+__device__ inline u64 now_ns() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
 __device__ inline void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -13,6 +13,7 @@ struct Arguments {
     const float* key_norm;
     const double* inv_freq;  // for each pair, in cycles per position (radians / 2 pi)
     float epsilon;
+    float score_scale;
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP) rope(Arguments arguments) {
@@ -49,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) rope(Arguments argume
         values[i][side] = norm ? value * norm[element] : value;
     });
     float scale = norm ? rsqrtf(warp_sum(squares) / HEAD_SIZE + arguments.epsilon) : 1;
-    if (is_query) scale *= 1.44269504f / sqrtf(HEAD_SIZE);
+    if (is_query) scale *= 1.44269504f * arguments.score_scale;
 
     u16* cached = (is_value ? attention.cache.values : attention.cache.keys) + row * KV_WIDTH +
                   (head - HEADS) % KV_HEADS * HEAD_SIZE;
