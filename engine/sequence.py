@@ -21,6 +21,7 @@ class TokenSequence:
         self.transformer = transformer
         self.context = transformer.workload.context
         self.batch = transformer.workload.batch
+        self.chunk = transformer.workload.most_tokens  # of a prompt
         self.tokens: list[int] = []
         self._cache = transformer.new_cache()
 
@@ -35,15 +36,14 @@ class TokenSequence:
         return self.extend(tokens[len(self.tokens) :])
 
     def extend(self, tokens: Sequence[int]) -> Floats:
-        """Append tokens, a batch at a time, and return the last one's logits."""
+        """Append tokens, a chunk at a time, and return the last one's logits."""
         if len(self.tokens) + len(tokens) > self.context:
             raise InputError(
                 f"{len(self.tokens) + len(tokens)} tokens do not fit the context of {self.context}.",
                 "Shorten the text or give a larger --context.",
             )
-        step = self.transformer.workload.most_tokens
-        for first in range(0, len(tokens), step):
-            chunk = tokens[first : first + step]
+        for first in range(0, len(tokens), self.chunk):
+            chunk = tokens[first : first + self.chunk]
             logits = self.forward(self.transformer.embed(chunk))
             self.tokens.extend(chunk)
         return np.asarray(logits[-1])

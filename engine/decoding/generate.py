@@ -28,12 +28,12 @@ def generate(
     tokens = list(prompt_ids)
     sampling = replace(sampling, prompt_tokens=len(tokens))
     end = len(tokens) + max_tokens
-    for read in range(sequence.reusable(tokens), len(tokens), sequence.batch):
+    for read in range(sequence.reusable(tokens), len(tokens), sequence.chunk):
         if cancelled():
             return
-        logits = sequence.prefill(tokens[: read + sequence.batch])
+        logits = sequence.prefill(tokens[: read + sequence.chunk])
         if speculation:
-            speculation.start(tokens[: read + sequence.batch])
+            speculation.start(tokens[: read + sequence.chunk])
     new = [sample(logits, tokens, sampling)]
     while True:
         stop = next((index for index, token in enumerate(new) if token in stop_tokens), len(new))
