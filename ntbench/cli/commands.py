@@ -11,7 +11,7 @@ from ntbench.common.version import __version__
 
 # Each command is the function `command` of the module with its name.
 _COMMANDS = (
-    "doctor", "compare", "report", "profiles", "plan", "run", "chat", "serve",
+    "doctor", "selftest", "compare", "report", "profiles", "plan", "run", "chat", "serve",
     "import_", "synth", "setup", "stage", "bind", "unbind",
 )  # fmt: skip
 

@@ -13,9 +13,10 @@ from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.planning.budgets import resolve
+from ntbench.engine.selftest.reference import causal
 from ntbench.engine.settings import Settings
 from tests.engine.backends import blocks
-from tests.engine.backends.rig import attention_config, causal, qkv_width
+from tests.engine.backends.rig import attention_config, qkv_width
 
 COLUMNS = 4096
 # The formats of the 70B files that are multiplied in RAM beside a GPU.

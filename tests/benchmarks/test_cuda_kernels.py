@@ -5,8 +5,9 @@ import pytest
 
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.planning.machine import open_gpu
+from ntbench.engine.selftest.reference import causal
 from tests.engine.backends import blocks
-from tests.engine.backends.rig import Rig, attention_config, causal, qkv_width
+from tests.engine.backends.rig import Rig, attention_config, qkv_width
 from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu

@@ -8,9 +8,11 @@ import pytest
 from ntbench.common.sizes import KIB
 from ntbench.engine.backends.base import ROW_STEP
 from ntbench.engine.gguf.formats import FORMATS
-from tests.engine.backends import blocks, reference
+from ntbench.engine.selftest import reference
+from ntbench.engine.selftest.reference import causal, relative_error, tree
+from tests.engine.backends import blocks
 from tests.engine.backends.contract import BackendContract, each_format
-from tests.engine.backends.rig import Rig, attention_layer, causal, relative_error, tree
+from tests.engine.backends.rig import Rig, attention_layer
 from tests.gpu.targets import target_on
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,8 @@ from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cuda.sizes import CONTEXT_BYTES, working_bytes
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.formats import FORMATS
-from tests.engine.backends.rig import Rig, relative_error
+from ntbench.engine.selftest.reference import relative_error
+from tests.engine.backends.rig import Rig
 from tests.engine.shapes import sized_model
 from tests.gpu.targets import target_on
 

@@ -159,6 +159,9 @@ class TestWithOurDriver:
         succeed(ntbench("report", folder, "-o", tmp_path / "report.html"))
         assert "emulated drive" in (tmp_path / "report.html").read_text()
 
+    def test_selftest_reads_every_bound_drive_back(self, guest):
+        assert succeed(guest.ntbench("selftest", "--only", "staged")).count("is whole") == len(LAYOUTS)
+
     def test_a_ring_over_the_memlock_limit_is_explained(self, guest):
         message = guest.call(nvme_jobs.open_with_a_ring_of, 16 * MIB, path_of("plain"), as_user=True)
         assert "the memlock limit is 8 MiB" in message
@@ -281,6 +284,8 @@ class TestStage:
         assert damage in refused(guest.ntbench("stage", path_of("first"), device, "--verify"), 4)
         with bound(guest, "SPARE"):
             assert damage in refused(guest.ntbench("stage", "--verify", guest.address("SPARE")), 4)
+            checked = guest.ntbench("selftest", "--only", "staged")
+            assert (checked.returncode, damage in checked.stdout) == (4, True)
         device = guest.device("SPARE", 2)
         assert "none of the models" in refused(guest.ntbench("stage", "--remove", "Huge", device, "--yes"), 2)
         succeed(guest.ntbench("stage", "--remove", fingerprint, device, "--yes"))

@@ -7,19 +7,18 @@ import pytest
 
 from ntbench.engine.backends.base import ROW_STEP, Batch
 from ntbench.engine.gguf.formats import FORMATS
-from tests.engine.backends import blocks, reference
+from ntbench.engine.selftest import reference
+from ntbench.engine.selftest.reference import causal, relative_error, tree
+from tests.engine.backends import blocks
 from tests.engine.backends.rig import (
     AttentionLayer,
     ExpertsLayer,
     Rig,
     attention_config,
     attention_layer,
-    causal,
     experts_config,
     experts_layer,
     qkv_width,
-    relative_error,
-    tree,
 )
 
 each_format = pytest.mark.parametrize("name", FORMATS)

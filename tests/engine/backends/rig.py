@@ -6,9 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from ntbench.engine.backends.base import AttentionConfig, Backend, Batch, ExpertsConfig, WeightRows, Workload
+from ntbench.engine.backends.base import AttentionConfig, Backend, ExpertsConfig, WeightRows, Workload
 from ntbench.engine.gguf.formats import FORMATS
-from tests.engine.backends import blocks, reference
+from ntbench.engine.selftest import reference
+from ntbench.engine.selftest.reference import causal, relative_error
+from tests.engine.backends import blocks
 
 
 @dataclass(frozen=True)
@@ -28,26 +30,6 @@ def attention_config(
 
 def qkv_width(config):
     return config.query_width + 2 * config.kv_width
-
-
-def causal(start, tokens, first_position=None):
-    first = start if first_position is None else first_position
-    return Batch(np.arange(first, first + tokens, dtype=np.int32), start)
-
-
-def tree(start, parents):
-    """A batch in which token i follows token `parents[i]`, or the cache where that is -1."""
-    mask = np.eye(len(parents), dtype=bool)
-    for token, parent in enumerate(parents):
-        if parent >= 0:
-            mask[token] |= mask[parent]
-    return Batch((start + mask.sum(axis=1) - 1).astype(np.int32), start, mask)
-
-
-def relative_error(actual, expected):
-    """The worst row's error, as a share of that row's length."""
-    assert actual.shape == expected.shape
-    return np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
 
 
 class Rig:

@@ -7,7 +7,9 @@ import pytest
 from ntbench.engine.backends.base import Batch
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.cpu.experts import CpuExperts
-from tests.engine.backends import blocks, reference
+from ntbench.engine.selftest import reference
+from ntbench.engine.selftest.reference import causal, tree
+from tests.engine.backends import blocks
 from tests.engine.backends.contract import (
     PARENTS,
     BackendContract,
@@ -15,7 +17,7 @@ from tests.engine.backends.contract import (
     each_format,
     each_precision,
 )
-from tests.engine.backends.rig import Rig, Target, attention_layer, causal, experts_layer, tree
+from tests.engine.backends.rig import Rig, Target, attention_layer, experts_layer
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from ntbench.common.errors import UnavailableError
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu import kernels, library, ops
 from ntbench.engine.gguf.formats import FORMATS
+from ntbench.engine.selftest.reference import relative_error
 from tests.engine.backends import blocks
 from tests.engine.backends.contract import awkward_columns, each_format, each_precision
-from tests.engine.backends.rig import relative_error
 
 
 @each_format

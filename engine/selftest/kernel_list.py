@@ -1,0 +1,162 @@
+"""The kernel checks for the CPU and for a given GPU. It needs no CuPy.
+
+To check a new kernel, write a case in cases.py, and yield it from a function in `_ON_GPU` or `_ON_CPU`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from ntbench.common.sizes import MIB
+from ntbench.engine.backends.base import AttentionConfig, ExpertsConfig, RopeStyle
+from ntbench.engine.backends.cuda import variants
+from ntbench.engine.backends.cuda.variants import DeviceProperties, Variant
+from ntbench.engine.gguf.formats import FORMATS, BlockFormat
+from ntbench.engine.selftest import cases
+from ntbench.engine.selftest.cases import Case, MatmulShape
+from ntbench.engine.selftest.rig import EPSILON
+
+# The largest relative errors that pass.
+F32_TOLERANCE = 1e-4
+F16_TOLERANCE = 2e-3
+INT8_TOLERANCE = 2e-2
+
+_TOKEN_COUNTS = (141, 61, 29, 13, 7)  # one for each size of tile, which none of them fills
+_GEMV_STEP, _WIDEST_ROW = 2048, 65536
+_GEMV_WEIGHTS = 16 * MIB
+# Heads, KV heads, head size and RoPE style: attention is compiled for each model's own.
+_HEADS: tuple[tuple[int, int, int, RopeStyle], ...] = (
+    (9, 3, 64, "interleaved"),
+    (32, 8, 128, "interleaved"),
+    (28, 4, 128, "halves"),
+    (4, 2, 256, "halves"),
+)
+
+
+class KernelCheck(NamedTuple):
+    name: str
+    case: Case
+    tolerance: float
+    variants: tuple[Variant, ...] = ()  # the CUDA kernels that it is there to check
+
+
+Attentions = Sequence[AttentionConfig]
+
+
+def kernel_checks(card: DeviceProperties | None, attentions: Attentions = ()) -> list[KernelCheck]:
+    """With no card, the CPU's. `attentions` are checked beside the common ones."""
+    configs = list(dict.fromkeys((*(_attention_config(*heads) for heads in _HEADS), *attentions)))
+    groups = [make(card, configs) for make in _ON_GPU] if card else [make(configs) for make in _ON_CPU]
+    return list({check.name: check for group in groups for check in group}.values())
+
+
+def _attention_config(heads: int, kv_heads: int, head_size: int, style: RopeStyle) -> AttentionConfig:
+    inv_freq = tuple(1e4 ** (-index / head_size) for index in range(0, head_size, 2))
+    return AttentionConfig(heads, kv_heads, head_size, style, inv_freq, EPSILON)
+
+
+def _describe(config: AttentionConfig) -> str:
+    return f"{config.heads}/{config.kv_heads} heads of {config.head_size}, {config.rope_style} RoPE"
+
+
+def _gpu_basics(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    yield KernelCheck("strided_copy", cases.copies, F32_TOLERANCE, (variants.STRIDED_COPY,))
+    yield KernelCheck("prepare_operand", cases.norm_and_swiglu, F32_TOLERANCE, (variants.PREPARE_F32,))
+
+
+def _gpu_matmuls(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    for block_format in FORMATS.values():
+        shapes_of: dict[Variant, list[MatmulShape]] = {}
+        for variant, shape in _matmul_variants(card, block_format):
+            # The size of shared memory is no part of a build.
+            shapes_of.setdefault(Variant(variant.kernel, variant.threads, variant.macros), []).append(shape)
+        for variant, shapes in shapes_of.items():
+            sizes = (f"{name.lower()}={value}" for name, value in variant.macros if name != "FORMAT")
+            extremes = tuple(dict.fromkeys((shapes[0], shapes[-1])))
+            yield KernelCheck(
+                " ".join((variant.kernel, block_format.name, *sizes)),
+                partial(cases.matmuls, block_format, extremes),
+                F32_TOLERANCE if variant.kernel == "matmul_f32" else F16_TOLERANCE,
+                (variant, variants.PREPARE_F16) if variant.kernel == "gemm_f16" else (variant,),
+            )
+
+
+def _matmul_variants(
+    card: DeviceProperties, block_format: BlockFormat
+) -> Iterator[tuple[Variant, MatmulShape]]:
+    """Shapes that between them make the launcher choose every variant."""
+    block = max(variants.UNIT, block_format.block_weights)
+    widths = (2048 + block, 101) if block_format.block_weights == 1 else (2048 + block,)
+    shapes = [MatmulShape(203, columns, tokens, exact=True) for columns, tokens in product(widths, (1, 13))]
+    for columns in range(_GEMV_STEP - block, _WIDEST_ROW, _GEMV_STEP):
+        shapes.append(MatmulShape(_GEMV_WEIGHTS // columns | 1, columns, 1))
+    # A GEMM gets its large tile only if it has the rows to fill the GPU.
+    shapes += (MatmulShape(128 * card.multiprocessors + 259, 1024, tokens) for tokens in _TOKEN_COUNTS)
+    for shape in shapes:
+        yield variants.tiling_for(card, block_format, shape.columns, shape.tokens, shape.exact).variant, shape
+    for tokens in _TOKEN_COUNTS if block_format.name != "F32" else ():
+        yield variants.smaller_gemm_tiling(card, block_format, tokens).variant, MatmulShape(61, 512, tokens)
+
+
+def _gpu_attentions(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    for config, exact in product(attentions, (True, False)):
+        variant = variants.attention_for(config, exact)
+        yield KernelCheck(
+            f"rope, {variant.kernel}, move_cache_rows: {_describe(config)}",
+            partial(cases.attention, config, exact),
+            F16_TOLERANCE,
+            (variants.rope_for(config), variant, variants.MOVE_CACHE_ROWS),
+        )
+
+
+def _gpu_graph(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    name = "CUDA graph with PDL" if card.supports_pdl else "CUDA graph"
+    yield KernelCheck(name, cases.replayed_feed_forward, 2 * F16_TOLERANCE)
+
+
+def _cpu_basics(attentions: Attentions) -> Iterator[KernelCheck]:
+    yield KernelCheck("add_bias", cases.copies, F32_TOLERANCE)
+    yield KernelCheck("rms_norm, swiglu", cases.norm_and_swiglu, F32_TOLERANCE)
+
+
+def _cpu_matmuls(attentions: Attentions) -> Iterator[KernelCheck]:
+    for block_format, exact in product(FORMATS.values(), (True, False)):
+        if exact or block_format.block_weights > 1:
+            columns = 2048 + max(8, block_format.block_weights)
+            shapes = [MatmulShape(203, columns, tokens, exact) for tokens in (1, 2, *_TOKEN_COUNTS)]
+            yield KernelCheck(
+                f"matmul {block_format.name} {'float' if exact else 'int8'}",
+                partial(cases.matmuls, block_format, shapes),
+                F32_TOLERANCE if exact else INT8_TOLERANCE,
+            )
+
+
+def _cpu_attentions(attentions: Attentions) -> Iterator[KernelCheck]:
+    for config in attentions:
+        yield KernelCheck(
+            f"attention: {_describe(config)}", partial(cases.attention, config, False), F16_TOLERANCE
+        )
+
+
+def _cpu_experts(attentions: Attentions) -> Iterator[KernelCheck]:
+    for name, exact in (("Q4_K", True), ("Q4_K", False), ("Q8_0", False)):
+        config = ExpertsConfig(count=8, used=3, hidden=512, width=256, formats=(FORMATS[name],) * 3)
+        yield KernelCheck(
+            f"experts {name} {'float' if exact else 'int8'}",
+            partial(cases.experts, config, (1, 29), exact),
+            F32_TOLERANCE if exact else 3 * INT8_TOLERANCE,
+        )
+
+
+def _cpu_replay(attentions: Attentions) -> Iterator[KernelCheck]:
+    yield KernelCheck("recorded pass", cases.replayed_feed_forward, 2 * INT8_TOLERANCE)
+
+
+# A check comes after those of the kernels that it relies on, so the first failure names the culprit.
+_ON_GPU: tuple[Callable[[DeviceProperties, Attentions], Iterator[KernelCheck]], ...] = (
+    _gpu_basics, _gpu_matmuls, _gpu_attentions, _gpu_graph,
+)  # fmt: skip
+_ON_CPU: tuple[Callable[[Attentions], Iterator[KernelCheck]], ...] = (
+    _cpu_basics, _cpu_matmuls, _cpu_attentions, _cpu_experts, _cpu_replay,
+)  # fmt: skip
