@@ -76,7 +76,11 @@ class DriveRecord(Record):
     size_bytes: Count | None = None
     link: Text | None = None  # "PCIe 4.0 x4"
     link_limit_bytes_per_s: Positive | None = None
-    file_system: Text | None = None
+    file_system: Text | None = None  # "ext4", or "ext4 on LUKS"
+
+    @property
+    def encrypted(self) -> bool:
+        return (self.file_system or "").endswith((" on LUKS", " on dm-crypt"))
 
 
 class GpuRecord(Record):

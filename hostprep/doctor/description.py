@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,7 +57,8 @@ class Storage:
     size_bytes: int | None = None
     link: str | None = None
     link_limit_bytes_per_s: float | None = None
-    file_system: str | None = None
+    file_system: str | None = None  # "ext4", or "ext4 on LUKS"
+    encrypted: bool = False
     temperature_file: Path | None = None  # holds thousandths of a degree Celsius
 
 
@@ -140,11 +141,23 @@ def _disk(host: Host, name: str) -> Storage:
     return replace(disk, link="SATA", link_limit_bytes_per_s=_SATA_BYTES_PER_S) if is_sata else disk
 
 
+def _whole_disk(host: Host, name: str) -> str:
+    is_partition = host.exists(f"{BLOCK}/{name}/partition")
+    return (host.target(f"{BLOCK}/{name}") or "").split("/")[-2] if is_partition else name
+
+
 def _disks_beneath(host: Host, name: str) -> Iterator[str]:
-    if host.exists(f"{BLOCK}/{name}/partition"):
-        name = (host.target(f"{BLOCK}/{name}") or "").split("/")[-2]
+    name = _whole_disk(host, name)
     lower = host.folder(f"{BLOCK}/{name}/slaves")
     yield from (disk for device in lower for disk in _disks_beneath(host, device)) if lower else [name]
+
+
+def _encryptions(host: Host, names: Iterable[str]) -> Iterator[str]:
+    """How these block devices, and those beneath them, are encrypted."""
+    for name in names:
+        if found := re.match(r"CRYPT-(LUKS|PLAIN|TCRYPT|BITLK)", host.hint(f"{BLOCK}/{name}/dm/uuid")):
+            yield "LUKS" if found[1] == "LUKS" else "dm-crypt"
+        yield from _encryptions(host, host.folder(f"{BLOCK}/{_whole_disk(host, name)}/slaves"))
 
 
 def _devices_of(host: Host, table: MountTable, mount: Mount) -> list[str]:
@@ -178,7 +191,9 @@ def describe_storage(place: Path | str, host: Host | None = None) -> Storage:
         if mount := table.holding(os.path.realpath(place)):
             storage = replace(storage, file_system=mount.file_system)
             devices = _devices_of(host, table, mount)
+            if encryption := next(_encryptions(host, devices), None):
+                storage = replace(storage, file_system=f"{mount.file_system} on {encryption}", encrypted=True)
             if names := {disk for device in devices for disk in _disks_beneath(host, device)}:
                 disks = [_disk(host, name) for name in sorted(names)]
-                return replace(_together(disks), file_system=mount.file_system)
+                return replace(_together(disks), file_system=storage.file_system, encrypted=storage.encrypted)
     return storage

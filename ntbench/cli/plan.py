@@ -47,7 +47,11 @@ def command(
 
 
 def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
-    plan, settings = forecast.plans.model, forecast.settings
+    from ntbench.hostprep.doctor.description import describe_storage
+
+    plan, settings, notes = forecast.plans.model, forecast.settings, list(forecast.notes)
+    if plan.tier_bytes("drive") and (storage := describe_storage(model.paths[0])).encrypted:
+        notes.append(f"The model is on {storage.file_system}, so the drive's bandwidth includes decryption.")
     return {
         "model": model.name,
         "quantization": model.quantization,
@@ -64,7 +68,7 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "roofline_tokens_per_s": 1 / forecast.roofline.pass_s,
         "predicted_tokens_per_s": 1 / forecast.predicted_pass_s,
         "on_ram_disk": forecast.on_ram_disk,
-        "notes": forecast.notes,
+        "notes": notes,
     }
 
 

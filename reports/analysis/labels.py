@@ -11,6 +11,7 @@ SYNTHETIC = "synthetic model"
 SHORTENED = "fewer layers"
 EMULATED = "emulated drive"
 VIRTUAL = "virtual drive"
+ENCRYPTED = "encrypted drive"
 CACHED = "served from a cache"
 FEW_SAMPLES = "too few samples"
 UNFINISHED = "unfinished run"
@@ -25,6 +26,7 @@ MEANINGS = {
     SHORTENED: "The model has fewer layers than the real one, so it runs faster than that would.",
     EMULATED: "The drive is emulated. Its figures show that the code works, not how fast a drive is.",
     VIRTUAL: "A hypervisor serves the drive and may cache it. Its figures are not those of a real SSD.",
+    ENCRYPTED: "The CPU decrypts every read. That can be slower than the drive, and its figures include it.",
     CACHED: "A cell read less from the drive than planned. It is shown, but the verdict ignores it.",
     FEW_SAMPLES: f"With fewer than {MIN_SAMPLES} repeats, a ratio cannot be told from noise.",
 }
@@ -44,7 +46,10 @@ def drive_labels(result: Result, names: Iterable[str]) -> list[str]:
     wanted = set(names)
     drives = [drive for drive in result.host.drives if drive.name in wanted] or result.host.drives
     kinds = {drive.kind for drive in drives}
-    return _those_that_hold({EMULATED: "emulated" in kinds, VIRTUAL: "virtual" in kinds})
+    encrypted = any(drive.encrypted for drive in drives)
+    return _those_that_hold(
+        {EMULATED: "emulated" in kinds, VIRTUAL: "virtual" in kinds, ENCRYPTED: encrypted}
+    )
 
 
 def _cell_labels(result: Result, cell: Cell) -> list[str]:
@@ -66,7 +71,7 @@ def row_labels(result: Result) -> dict[str, list[str]]:
     cells = measured(result)
     labels = {cell.name: _cell_labels(result, cell) for cell in cells}
     common = {SYNTHETIC, SHORTENED, FEW_SAMPLES}.intersection(*labels.values())
-    common |= {VIRTUAL}.intersection(*(labels[cell.name] for cell in cells if reads_drive(cell)))
+    common |= {VIRTUAL, ENCRYPTED}.intersection(*(labels[cell.name] for cell in cells if reads_drive(cell)))
     return {name: [label for label in found if label not in common] for name, found in labels.items()}
 
 

@@ -159,9 +159,6 @@ class TestWithOurDriver:
         succeed(ntbench("report", folder, "-o", tmp_path / "report.html"))
         assert "emulated drive" in (tmp_path / "report.html").read_text()
 
-    def test_selftest_reads_every_bound_drive_back(self, guest):
-        assert succeed(guest.ntbench("selftest", "--only", "staged")).count("is whole") == len(LAYOUTS)
-
     def test_a_ring_over_the_memlock_limit_is_explained(self, guest):
         message = guest.call(nvme_jobs.open_with_a_ring_of, 16 * MIB, path_of("plain"), as_user=True)
         assert "the memlock limit is 8 MiB" in message

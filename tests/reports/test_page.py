@@ -89,6 +89,14 @@ def test_every_section_with_figures_carries_the_labels(three_tiers, kind):
     assert "9.80" not in section(markdown, "Quality")
 
 
+@pytest.mark.parametrize(("file_system", "labelled"), [("ext4 on LUKS", True), ("ext4", False)])
+def test_figures_from_an_encrypted_drive_are_labelled(three_tiers, file_system, labelled):
+    drives = tuple(drive.model_copy(update={"file_system": file_system}) for drive in three_tiers.host.drives)
+    result = three_tiers.model_copy(update={"host": three_tiers.host.model_copy(update={"drives": drives})})
+    titles = re.findall(r"^## (?!Method).*", as_markdown([result]), re.MULTILINE)
+    assert {"(encrypted drive)" in title for title in titles} == {labelled}
+
+
 def test_a_smaller_file_scored_against_itself_is_not_shown_as_lossless():
     itself = QualityRecord(perplexity=4.4, kl=0, top1=1)
     markdown = as_markdown([result_of(DIRECT, bare_cell("small", model=Q4, tiered=False, quality=itself))])

@@ -90,6 +90,8 @@ def direct_io(host: Host) -> Rating:
     if trial.reached_drive is None:
         return Rating("unknown", f"{trial.file_system} takes O_DIRECT, but the kernel does not count reads")
     if not trial.reached_drive:
+        if trial.file_system == "btrfs":  # which reads a compressed extent through the page cache
+            fix = "Store it uncompressed: chattr +m FOLDER && cp --reflink=never MODEL FOLDER"
         return Rating("warn", f"{trial.file_system} takes O_DIRECT, but no read reached a drive", fix)
     return Rating("pass", f"a direct read on {trial.file_system} reached the drive")
 

@@ -24,11 +24,15 @@ def _counted_bytes() -> int | None:
 
 @contextmanager
 def _trial_file(place: Path) -> Iterator[Path]:
-    """An existing model, or else an unnamed temporary file, which leaves nothing behind."""
-    for model in (place, *place.glob("*.gguf")):
-        if model.is_file() and model.stat().st_size >= _TRIAL_BYTES and os.access(model, os.R_OK):
-            yield model
-            return
+    """The largest model, or else an unnamed temporary file, which leaves nothing behind.
+
+    The first file of a split model may hold nothing but the vocabulary.
+    """
+    models = [path for path in (place, *place.glob("*.gguf")) if path.is_file() and os.access(path, os.R_OK)]
+    largest = max(models, key=lambda path: path.stat().st_size, default=None)
+    if largest and largest.stat().st_size >= _TRIAL_BYTES:
+        yield largest
+        return
     with ExitStack() as stack:
         try:
             folder = place if place.is_dir() else place.parent
@@ -44,9 +48,11 @@ def _trial_file(place: Path) -> Iterator[Path]:
 
 def _read_reaches_drive(file: Path) -> bool | None:
     with opened(file, os.O_RDONLY | os.O_DIRECT) as descriptor, mmap.mmap(-1, _TRIAL_BYTES) as buffer:
-        os.preadv(descriptor, [buffer], 0)  # a file system that caches now has these bytes
+        # Weights, from the middle. btrfs may compress the vocabulary at the start, and then caches it.
+        offset = os.fstat(descriptor).st_size // 2 // _TRIAL_BYTES * _TRIAL_BYTES
+        os.preadv(descriptor, [buffer], offset)  # a file system that caches now has these bytes
         before = _counted_bytes()
-        os.preadv(descriptor, [buffer], 0)
+        os.preadv(descriptor, [buffer], offset)
         after = _counted_bytes()
     return None if before is None or after is None else after - before >= _TRIAL_BYTES
 
