@@ -39,6 +39,7 @@ Vram = Annotated[
     str | None, value("SIZE", "The most to hold on the card, such as 24G. Default: what is free.")
 ]
 Ram = Annotated[str | None, value("SIZE", "The most RAM for weights and the ring. Default: what is free.")]
+ChatTemplate = Annotated[Path | None, value("FILE", "A Jinja template, in place of the model's.")]
 Context = Annotated[int | None, value("TOKENS", "The size of the KV cache.", min=1)]
 
 

@@ -1,7 +1,6 @@
 """`ntbench serve`: answer OpenAI's API over HTTP."""
 
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ntbench.arguments import read_chat_template
@@ -31,7 +30,7 @@ def command(
     queue: Annotated[
         int, value("N", "The requests that may wait. One more gets a 429.", min=0, max=256)
     ] = 16,
-    chat_template: Annotated[Path | None, value("FILE", "A Jinja template, in place of the model's.")] = None,
+    chat_template: options.ChatTemplate = None,
     sampling_options: options.SamplingOptions = options.SamplingOptions(temperature=1.0),
     engine_options: options.EngineOptions = options.EngineOptions(context=CHAT_CONTEXT),
 ) -> None:

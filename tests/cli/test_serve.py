@@ -1,10 +1,13 @@
 import http.client
 import json
 import re
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +57,13 @@ def test_without_the_extra_it_says_how_to_install_it(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(UnavailableError, match=r"\[server\]"):
         invoke("serve", tiny, "--port", 0)
+
+
+@pytest.mark.parametrize(("command", "extras"), [("serve", " server"), ("run", "")])
+def test_the_script_installs_the_extra_only_for_serve(tmp_path, command, extras):
+    for program in (tmp_path / "scripts/install", tmp_path / ".venv/bin/ntbench"):
+        program.parent.mkdir(parents=True)
+        program.write_text(f'#!/bin/sh\necho {program.name} "$@"\n')
+        program.chmod(0o755)
+    script = shutil.copy(Path(__file__).parents[2] / "scripts/ntbench", tmp_path / "scripts")
+    assert subprocess.check_output([script, command], text=True) == f"install{extras}\nntbench {command}\n"

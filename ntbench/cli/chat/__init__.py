@@ -1,7 +1,6 @@
 """`ntbench chat`: talk with a model in its own chat format."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,7 +23,7 @@ def command(
     think: Annotated[
         Thinking | None, options.choice("Whether or how hard the model thinks first. Default: its own way.")
     ] = None,
-    chat_template: Annotated[Path | None, value("FILE", "A Jinja template, in place of the model's.")] = None,
+    chat_template: options.ChatTemplate = None,
     no_history: Annotated[
         bool, typer.Option("--no-history", help="Neither read nor write the file of typed messages.")
     ] = False,
