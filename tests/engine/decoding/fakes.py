@@ -17,7 +17,7 @@ class TableModel:
         table = np.random.default_rng(seed).normal(size=shape) * 1.5
         self.table = (table + blur * np.random.default_rng(99).normal(size=shape)).astype(np.float32)
         self.model = SimpleNamespace(config=SimpleNamespace(vocabulary=vocabulary))
-        self.workload = SimpleNamespace(context=context, batch=batch)
+        self.workload = SimpleNamespace(context=context, batch=batch, most_tokens=batch)
 
     def logits(self, tokens):
         return self.table[tokens[-2:][0], tokens[-1]]
