@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from tests.engine.convert.checkpoints import CONFIG, seeded_weights
+from tests.engine.convert.checkpoints import CONFIG, seeded_weights, write_safetensors
 
 FOLDER = Path(__file__).parent / "data"
 TOKENS = np.random.RandomState(0).randint(0, 288, 192).tolist()
@@ -25,6 +27,25 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+_QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "head_dim": 64,
+    "moe_intermediate_size": 32,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "norm_topk_prob": True,
+}
+_GRANITE_MOE = _MIXTRAL | {
+    "model_type": "granitemoe",
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.05,  # large, so that it shows how the norms and the multipliers combine
+}
+# A "stacked" case is saved as transformers 5 holds it in memory, and the others as the hub's files are.
 CASES = {
     "llama": {"num_key_value_heads": 2},
     "llama-grouped-queries": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
@@ -37,25 +58,44 @@ CASES = {
     "qwen2": {"model_type": "qwen2"},
     "qwen2-tied": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"model_type": "qwen3", "head_dim": 128},
+    "mixtral": _MIXTRAL,
+    "mixtral-stacked": _MIXTRAL,
+    "qwen3moe": _QWEN3_MOE,
+    "qwen3moe-stacked-unnormalized": _QWEN3_MOE | {"norm_topk_prob": False},
+    "granitemoe": _GRANITE_MOE,
+    "granitemoe-stacked": _GRANITE_MOE,
 }
 
 
-def run_case(changes):
+def attention_with_f16_cache(module, query, key, value, *arguments, **options):
+    return sdpa_attention_forward(
+        module, query, key.half().float(), value.half().float(), *arguments, **options
+    )
+
+
+transformers.AttentionInterface.register("f16_cache", attention_with_f16_cache)
+
+
+def run_case(changes, original_format):
+    """The weights are seeded under their saved names, so transformers decides what each name means."""
     config = transformers.AutoConfig.for_model(**CONFIG | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    shapes = {name: tuple(values.shape) for name, values in model.named_parameters()}
-    with torch.no_grad():
-        for name, values in seeded_weights(shapes).items():
-            model.get_parameter(name).copy_(torch.from_numpy(values))
-        logits = model(torch.tensor([TOKENS])).logits[0, POSITIONS].numpy()
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        blank = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        blank.save_pretrained(folder, save_original_format=original_format)
         saved = json.loads(Path(folder, "config.json").read_text())
-    return {"config": saved, "shapes": shapes}, logits
+        weights = Path(folder, "model.safetensors")
+        shapes = {name: values.shape for name, values in load_file(weights).items()}
+        write_safetensors(weights, seeded_weights(shapes))
+        # Rounding the KV cache can change a token's last expert, so a mixture's is rounded as ours is.
+        attention = "f16_cache" if "num_experts_per_tok" in changes else "sdpa"
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
+        with torch.no_grad():
+            logits = model(torch.tensor([TOKENS])).logits
+    return {"config": saved, "shapes": shapes}, logits[0, POSITIONS].numpy()
 
 
 if __name__ == "__main__":
-    results = {name: run_case(changes) for name, changes in CASES.items()}
+    results = {name: run_case(changes, "stacked" not in name) for name, changes in CASES.items()}
     cases = ",\n".join(f"{json.dumps(name)}: {json.dumps(case)}" for name, (case, _) in results.items())
     (FOLDER / "logits.json").write_text(f"{{\n{cases}\n}}\n")
     logits = {name: values for name, (_, values) in results.items()}

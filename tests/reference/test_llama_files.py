@@ -59,6 +59,20 @@ def test_qwen_has_llama_cpps_perplexity(tmp_path, text, architecture):
     assert_same_perplexity(tiny_model(tmp_path / "model.gguf", architecture=architecture, layers=2), text)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3moe", "granitemoe"])
+def test_a_mixture_quantized_and_split_by_llama_cpp_has_its_perplexity(tmp_path, text, architecture):
+    sizes = {"layers": 2, "feed_forward": 256, "experts": 4, "experts_used": 2}
+    unquantized = tiny_model(tmp_path / "f16", "f16", architecture=architecture, **sizes)
+    llama("quantize", unquantized, tmp_path / "whole", "Q4_K_M", 1)
+    llama("gguf-split", "--split-max-tensors", 2, tmp_path / "whole", tmp_path / "model")
+    model, tokens = open_model(tmp_path), list(range(16))
+    layers = model.expert_layers(model.sublayers)
+    assert all(len({stack.shard for stack in layer.tensors}) > 1 for layer in layers)
+    assert [layer.config.formats[2].name for layer in layers] == ["Q4_K", "Q6_K"]
+    assert np.array_equal(our_logits(tmp_path, tokens), our_logits(tmp_path / "whole", tokens))
+    assert_same_perplexity(model.paths[0], text)
+
+
 def test_smollm2_with_its_fallback_types_has_llama_cpps_perplexity(tmp_path, text):
     llama("quantize", smollm2("f16"), tmp_path / "model.gguf", "Q4_K_M", 2)
     assert types_in(open_model(tmp_path / "model.gguf")) == {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}

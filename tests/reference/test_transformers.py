@@ -54,6 +54,27 @@ def test_the_logits_would_show_biases_left_out(tmp_path):
     assert worst_error(tmp_path, "qwen2", change_weights=without_biases) > 0.05
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3moe", {"norm_topk_prob": False}),
+        ("qwen3moe-stacked-unnormalized", {"norm_topk_prob": True}),
+        ("mixtral", {"num_experts_per_tok": 1}),
+        ("granitemoe", {"embedding_multiplier": 1.0}),
+        ("granitemoe", {"attention_multiplier": 32**-0.5}),
+        ("granitemoe", {"residual_multiplier": 1.0}),
+        ("granitemoe", {"logits_scaling": 1.0}),
+    ],
+    ids=str,
+)
+def test_the_logits_would_show_a_setting_of_a_mixture_left_out(tmp_path, name, changes):
+    assert worst_error(tmp_path, name, changes) > 0.05
+
+
+def test_the_expert_count_of_transformers_4_means_the_same(tmp_path):
+    assert worst_error(tmp_path, "qwen3moe", {"num_local_experts": None, "num_experts": 6}) < 1e-3
+
+
 @pytest.mark.parametrize("name", ["llama-3-rope", "llama-linear-rope"])
 def test_the_rope_keys_of_transformers_4_mean_the_same(tmp_path, name):
     scaling = dict(CASES[name]["config"]["rope_parameters"])
