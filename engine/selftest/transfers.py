@@ -99,8 +99,13 @@ def _link_under_load(device: Device, memory: HostBuffer) -> tuple[int, int, int]
 
 
 def _with_small_model(check: Callable[[Model], Verdict]) -> Verdict:
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix="selftest-", dir=cache_folder()) as folder:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        temporary = TemporaryDirectory(prefix="selftest-", dir=cache_folder())
+    except OSError as error:
+        seen = f"not run, since no trial model can be written to {cache_folder()}: {error.strerror}"
+        return Verdict("warn", seen, "Set XDG_CACHE_HOME to a folder that you may write to.")
+    with temporary as folder:
         synthesize(path := Path(folder, "small.gguf"), _SMALL_MODEL, "Q4_K_M", name="Synthetic")
         return check(open_model(path))
 

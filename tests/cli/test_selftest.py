@@ -161,6 +161,13 @@ def test_direct_reads_that_reach_no_drive_get_a_warning(monkeypatch, tiny):
     assert outcome("direct reads", tiny).status == "warn"
 
 
+def test_a_cache_that_cannot_be_written_is_no_failure_of_the_hardware(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    found = outcome("streamed model")
+    assert (found.status, "XDG_CACHE_HOME" in found.fix) == ("warn", True)
+
+
 def test_a_staged_drive_is_read_back(staged_images, tiny, tmp_path):
     with Images(tmp_path) as images:
         image = images.new()
