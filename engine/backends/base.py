@@ -188,34 +188,38 @@ class Backend(ABC, Generic[Matrix, Operand, Vector, Cache]):
     def add_bias(self, x: Matrix, bias: Vector) -> None:
         """Add a vector to each row of the residual stream."""
 
+    @abstractmethod
     def route(self, operand: Operand, logits: Matrix, config: ExpertsConfig) -> None:
         """Choose each token's experts: those with the largest logits, and the lower number in a tie.
 
         Their weights are the softmax of the logits. `operand` is an RMS norm's output, and is the
-        experts' input. It and the choice hold until the next operation that is not one of the three below.
+        experts' input. It and the choice hold until the next operation that is not one of the four below.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def chosen_experts(self) -> Indices:
         """Wait for the choice: a row for each token, in ascending order."""
-        raise NotImplementedError
 
+    def expert_uses(self) -> Indices:
+        """In place of `chosen_experts`: how many tokens chose each expert. It may end before zeros."""
+        return np.bincount(self.chosen_experts().ravel()).astype(np.int32)
+
+    @abstractmethod
     def add_experts(self, x: Matrix, experts: Indices, slices: Addresses) -> None:
         """Add the weighted outputs of some of the chosen experts to the tokens that chose them.
 
-        It follows `chosen_experts`. `experts` ascend, within a call and from call to call, and `slices` has
+        It follows one of those two. `experts` ascend, within a call and from call to call, and `slices` has
         the three addresses of each. A token's outputs are added to `x` one by one, in that order, so the
         result does not depend on how the experts were divided into calls.
         On a GPU an address is a multiple of 16. Otherwise `WeightRows` says what may be read.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def add_resident_experts(self, x: Matrix, first_slices: Sequence[int]) -> None:
         """`add_experts` for all that were chosen, where each slice of an expert follows that of the last.
 
         For one token it does not wait for the choice, so it can be part of a `replay`.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def download(self, matrix: Matrix) -> Floats:

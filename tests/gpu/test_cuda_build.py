@@ -56,7 +56,7 @@ def test_every_kernel_compiles(compiler, card):
     experts = ExpertsConfig(512, 10, 2048, 512, formats, normalize=index % 2 == 0)
     down = expert_variants.matmuls_for(card, experts, 1 + index % 2, False)[-1].tiling
     builds |= {expert_variants.route_for(experts), expert_variants.combine_for(experts), down.variant}
-    builds.add(expert_variants.FETCH_EXPERTS)
+    builds |= {expert_variants.FETCH_EXPERTS, expert_variants.sort_for(experts)}
     images = [compiler.image_of(build, card.target) for build in builds]
     assert all(image.startswith(b"\x7fELF") for image in images)
     assert {build.kernel for build in builds} == {path.stem for path in compiler.KERNELS.glob("*.cu")}

@@ -118,6 +118,9 @@ class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
     def chosen_experts(self) -> Indices:
         return self._experts.chosen()
 
+    def expert_uses(self) -> Indices:
+        return self._experts.uses()
+
     def add_experts(self, x: CudaMatrix, experts: Indices, slices: Addresses) -> None:
         self._experts.add(x, experts, slices)
 

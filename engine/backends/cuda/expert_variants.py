@@ -3,7 +3,6 @@
 from functools import cache
 from typing import NamedTuple
 
-from ntbench.common.sizes import KIB
 from ntbench.engine.backends.base import ExpertsConfig
 from ntbench.engine.backends.cuda.variants import (
     UNIT,
@@ -19,9 +18,7 @@ from ntbench.engine.backends.cuda.variants import (
 from ntbench.engine.gguf.formats import BlockFormat
 
 FETCH_EXPERTS = variant_of("fetch_experts", 16)
-FETCH_BLOCKS = 32
-# Small enough for the down's kernel to start beside the gate's, and fetch its weights meanwhile.
-_RING_BYTES = 108 * KIB
+FETCH_BLOCKS = 16
 _MAX_FOLD = 8
 _GEMM_TILES = ((4, 32), (2, 32))
 _FEW_TOKENS = 8
@@ -38,6 +35,10 @@ class ExpertMatmul(NamedTuple):
 
 def route_for(config: ExpertsConfig) -> Variant:
     return variant_of("route", 4, COUNT=config.count, USED=config.used, NORMALIZE=int(config.normalize))
+
+
+def sort_for(config: ExpertsConfig) -> Variant:
+    return variant_of("sort_choices", 32, COUNT=config.count, USED=config.used)
 
 
 def combine_for(config: ExpertsConfig) -> Variant:
@@ -76,7 +77,7 @@ def _tiling(
         while fold > 1 and (fold * columns > 2 * UNIT * WARP or rows % fold):
             fold //= 2
         if block_format.block_weights > 1 and (
-            tiling := gemv_tiling(card, block_format, columns, _RING_BYTES, GROUPED=1, FOLD=fold)
+            tiling := gemv_tiling(card, block_format, columns, GROUPED=1, FOLD=fold)
         ):
             return tiling, fold
     return f32_tiling(block_format, columns, tokens, GROUPED=1), 1

@@ -14,7 +14,7 @@ from ntbench.engine.backends.cuda.matmul import MATMUL_PARAMS
 from ntbench.engine.backends.cuda.sizes import Scratch, expert_rows, most_choices
 from ntbench.engine.backends.cuda.tensors import CudaMatrix, LazyOperand
 from ntbench.engine.backends.cuda.transfers import Transfers
-from ntbench.engine.backends.cuda.variants import MAX_PIECES, WARP, divide_up
+from ntbench.engine.backends.cuda.variants import MAX_PIECES, WARP, divide_up, f32_blocks
 from ntbench.engine.backends.mailbox import Mailbox
 
 _GROUP = np.dtype([("slices", np.uint64, 3), ("first_row", np.int32), ("rows", np.int32)])
@@ -46,21 +46,25 @@ class ExpertsLauncher:
         """The kernel is launched once it is known who needs the choice."""
         self._operand, self._logits, self._config = operand, logits, config
 
-    def chosen(self) -> Indices:
-        config, operand = self._config, self._operand
+    def uses(self) -> Indices:
+        config, operand, scratch = self._config, self._operand, self._scratch
         self._launch_route()
+        outputs = (self._row_of, scratch.choice_tokens, scratch.expert_uses)
+        arguments = struct.pack("4Pi4x", self._chosen, *outputs, operand.tokens * config.used)
+        self._launcher.launch(expert_variants.sort_for(config), (1, 1, 1), arguments)
+        uses = self._transfers.read(CudaMatrix(scratch.expert_uses, 1, config.count)).view(np.int32)[0]
         # The operand is the residual stream with a norm still to apply, and the first experts change that.
-        kept = operand.source._replace(address=self._scratch.operand_f32)
+        kept = operand.source._replace(address=scratch.operand_f32)
         self._transfers.copy(operand.source.address, kept.columns, kept, kept.columns, add=False)
         self._operand = replace(operand, source=kept)
-        chosen = self._transfers.read(CudaMatrix(self._chosen, operand.tokens, config.used)).view(np.int32)
-        order = np.argsort(chosen.ravel().astype(np.uint16), kind="stable").astype(np.int32)
-        row_of = np.empty_like(order)
-        row_of[order] = np.arange(len(order), dtype=np.int32)
-        self._transfers.write(row_of, self._row_of)
-        self._transfers.write(order // np.int32(config.used), self._scratch.choice_tokens)
-        self._first_rows = np.concatenate(([0], np.bincount(chosen.ravel(), minlength=config.count).cumsum()))
-        return chosen
+        self._first_rows = np.concatenate(([0], uses.cumsum()))
+        return np.asarray(uses)
+
+    def chosen(self) -> Indices:
+        self.uses()
+        return self._transfers.read(CudaMatrix(self._chosen, self._operand.tokens, self._config.used)).view(
+            np.int32
+        )
 
     def add(self, x: CudaMatrix, experts: Indices, slices: Addresses) -> None:
         matmuls = self._matmuls()
@@ -85,7 +89,7 @@ class ExpertsLauncher:
     def add_resident(self, x: CudaMatrix, first_slices: Sequence[int]) -> None:
         config = self._config
         if x.rows > 1:
-            experts = np.unique(self.chosen())
+            experts = np.flatnonzero(self.uses()).astype(np.int32)
             steps = experts.astype(np.uint64)[:, None] * np.array(config.slice_bytes, np.uint64)
             self.add(x, experts, np.array(first_slices, np.uint64) + steps)
             return
@@ -97,7 +101,7 @@ class ExpertsLauncher:
         used = self._config.used
         self._launch_route(letters=mailbox.address)
         arguments = (
-            struct.pack("6P", *mailbox, self._scratch.groups)
+            struct.pack("7P", *mailbox, self._scratch.relay, self._scratch.groups)
             + self._operand.packed()
             + struct.pack("i4x", used)
         )
@@ -115,7 +119,7 @@ class ExpertsLauncher:
     ) -> None:
         variant, tokens = expert_variants.route_for(self._config), self._logits.rows
         outputs = (self._chosen, self._weights, groups, *first_slices, *self._config.slice_bytes, letters)
-        arguments = struct.pack("11Pi4x", self._logits.address, *outputs, tokens)
+        arguments = struct.pack("12Pi4x", self._logits.address, *outputs, self._scratch.relay, tokens)
         self._launcher.launch(variant, (divide_up(tokens, variant.threads // WARP), 1, 1), arguments)
 
     def _multiply(self, groups: int, first_row: int, rows: int) -> None:
@@ -153,13 +157,21 @@ class ExpertsLauncher:
             arguments += struct.pack("4P", prepared.address, scratch.expert_scales, 0, 0)
             self._launcher.launch(tiling.variant, (groups, tiles, 1), arguments)
         else:
-            grid = (divide_up(slices * rows, tiling.rows), groups, 1)
+            grid = (f32_blocks(tiling, tiles), groups, 1)
             self._launcher.launch(tiling.variant, grid, arguments + LazyOperand.of(prepared).packed())
 
     def _combine(
         self, x: CudaMatrix, row_of: int, first_row: int, rows: int, mailbox: Mailbox = _NO_MAILBOX
     ) -> None:
         scratch, variant = self._scratch, expert_variants.combine_for(self._config)
-        addresses = (*mailbox, x.address, scratch.expert_output, self._weights, row_of, scratch.groups)
-        arguments = struct.pack("10Piii4x", *addresses, first_row, rows, x.columns)
+        addresses = (
+            *mailbox,
+            scratch.relay,
+            x.address,
+            scratch.expert_output,
+            self._weights,
+            row_of,
+            scratch.groups,
+        )
+        arguments = struct.pack("11Piii4x", *addresses, first_row, rows, x.columns)
         self._launcher.launch(variant, (x.rows, divide_up(x.columns, variant.threads), 1), arguments)

@@ -71,8 +71,8 @@ class MatmulLauncher:
             arguments += self._as_f16(operand)
             arguments += struct.pack("PP", self._scratch.partials, self._scratch.arrivals)
         else:
-            rows = sum(piece.rows for piece in pieces)
-            grid = (divide_up(rows, tiling.rows), divide_up(tokens, tiling.tokens), 1)
+            token_tiles, row_tiles = _tiles(tiling, pieces, tokens)
+            grid = (variants.f32_blocks(tiling, row_tiles), token_tiles, 1)
             if tokens == 1 and block_format.name == "F32" and operand.op == FusedOp.RMS_NORM:
                 tiling = variants.f32_tiling(block_format, columns, tokens, FUSED_NORM=1)
                 arguments += operand.packed()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.base import Workload
+from ntbench.engine.backends.mailbox import MAILBOX
 
 CONTEXT_BYTES = 448 * MIB
 """An allowance for the CUDA context, the loaded kernels and the captured graphs."""
@@ -36,6 +37,8 @@ class Scratch(NamedTuple):
     choices: int  # each one's expert, then its weight, then its row when they are sorted by expert
     choice_tokens: int  # the token of each such row
     groups: int  # as `Group` in kernels/groups.cuh
+    relay: int  # as `Relay` in kernels/mailbox.cuh
+    expert_uses: int
     expert_operand: int
     expert_scales: int
     expert_gate_up: int
@@ -70,6 +73,8 @@ def scratch_sizes(workload: Workload) -> Scratch:
         choices=3 * 4 * choices,
         choice_tokens=4 * choices,
         groups=32 * rows,
+        relay=MAILBOX.itemsize if choices else 0,
+        expert_uses=4 * max((config.count for config in workload.experts), default=0),
         expert_operand=4 * rows * round_up(max(workload.hidden, width), GEMM_K_STEP),
         expert_scales=4 * rows,
         expert_gate_up=4 * rows * 2 * width,

@@ -83,23 +83,25 @@ def tiling_for(
 def f32_tiling(block_format: BlockFormat, columns: int, tokens: int, **macros: int) -> Tiling:
     span = UNIT if block_format.block_weights > 1 else 1 if columns % 8 else 8
     warps, tile_tokens = 4, 1 if tokens == 1 else 8
+    rows = 4 if tokens > 1 and span < UNIT else 1  # as many as fit the registers
     variant = variant_of(
-        "matmul_f32", warps, FORMAT=block_format.name, SPAN=span, TOKENS=tile_tokens, **macros
+        "matmul_f32", warps, FORMAT=block_format.name, SPAN=span, ROWS=rows, TOKENS=tile_tokens, **macros
     )
-    return Tiling(variant, warps, tile_tokens)
+    return Tiling(variant, rows, tile_tokens)
+
+
+def f32_blocks(tiling: Tiling, row_tiles: int) -> int:
+    """In that kernel a tile is a warp's."""
+    return divide_up(row_tiles, tiling.variant.threads // WARP)
 
 
 def gemv_tiling(
-    card: DeviceProperties,
-    block_format: BlockFormat,
-    columns: int,
-    most_ring_bytes: int = _RING_BYTES,
-    **macros: int,
+    card: DeviceProperties, block_format: BlockFormat, columns: int, **macros: int
 ) -> Tiling | None:
     """None if the operand and the smallest ring do not fit in shared memory."""
     stage_columns = 2 * UNIT * WARP
     operand_bytes = divide_up(columns, stage_columns) * (8 * 16 * (WARP + 1) + 24 * WARP)  # QuantizedOperand
-    ring_bytes = min(most_ring_bytes, card.shared_bytes - _RESERVED_SHARED_BYTES - operand_bytes)
+    ring_bytes = min(_RING_BYTES, card.shared_bytes - _RESERVED_SHARED_BYTES - operand_bytes)
     for warps, rows in _RING_SHAPES:
         stage_bytes = warps * rows * (block_format.row_bytes(stage_columns) + 16)
         stages = ring_bytes // stage_bytes

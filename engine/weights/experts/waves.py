@@ -41,8 +41,8 @@ class Waves:
         self._timeline = timeline
 
     def add(self, x: Any, layer: ExpertStacks, pool: Pool) -> None:
-        chosen = self._backend.chosen_experts()  # this waits, so no earlier layer is still using a slot
-        uses = np.bincount(chosen.ravel()).astype(np.int32)
+        uses = self._backend.expert_uses()  # this waits, so no earlier layer is still using a slot
+        tokens = int(uses.sum()) // layer.config.used
         wanted = np.flatnonzero(uses).astype(np.int32)
         # A wave may take any slot that the one before it does not hold: those of the one before that, too.
         uploaded: Event | None = None
@@ -51,7 +51,7 @@ class Waves:
         for first in range(0, len(wanted), pool.cache.wave):
             experts = wanted[first : first + pool.cache.wave]
             keys = experts + np.int32(pool.first_keys[layer])
-            placements = pool.cache.place(keys, uses[experts], len(chosen))
+            placements = pool.cache.place(keys, uses[experts], tokens)
             missing = np.flatnonzero(placements["reads"])
             if len(missing):
                 if uploaded:

@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_experts(Arguments 
 
     const Mailbox& mailbox = arguments.mailbox;
     if (mailbox.operand && __popc(present) < USED) {
-        if (threadIdx.x == 0) mailbox.await(mailbox.letters->result_ready[0]);
+        if (threadIdx.x == 0) mailbox.await(mailbox.letters->result_ready[0], mailbox.relay->result_ready);
         __syncthreads();
         if (inside) sum += __ldcv(mailbox.result + column);
     }

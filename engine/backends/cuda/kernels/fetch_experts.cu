@@ -56,10 +56,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) fetch_experts(Arguments ar
 
     u64 word = 1;
     if (threadIdx.x < used * ANSWER_WORDS) {
-        word = mailbox.await(mailbox.letters->answers[threadIdx.x]);
+        word = mailbox.await(mailbox.letters->answers[threadIdx.x], mailbox.relay->answers[threadIdx.x]);
         answers[threadIdx.x / ANSWER_WORDS][threadIdx.x % ANSWER_WORDS] = word & ~1ull;
     }
-    const bool answered = __syncthreads_and(word != 0);
+    const bool answered = __syncthreads_and(word != CALLED_OFF);
     if (blockIdx.x == 0 && threadIdx.x < used) {
         Group group = {{}, int(threadIdx.x), answered && answers[threadIdx.x][0]};
         UNROLL for (int i = 0; i < SLICES; i++) group.slices[i] = reinterpret_cast<const u8*>(answers[threadIdx.x][i]);

@@ -1,4 +1,4 @@
-// Matmul in F32, one warp per row and TOKENS tokens. It is the reference for the quantized GEMV and the
+// Matmul in F32, one warp per ROWS rows and TOKENS tokens. It is the reference for the quantized GEMV and the
 // F16 GEMM, and the GEMV for unquantized weights. A lane takes SPAN consecutive weights at a time.
 //
 // With FUSED_NORM, for one token, it applies the operand's RMSNorm itself. That saves a router a launch.
@@ -45,20 +45,22 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) matmul_f32(Arguments 
     }
     const int lane = threadIdx.x % WARP, first_token = GROUPED ? 0 : blockIdx.y * TOKENS;
     const int spans = matmul.columns / SPAN;
-    const Piece row = rows_from<1>(matmul, blockIdx.x * WARPS + threadIdx.x / WARP);
+    const Piece piece = rows_from<ROWS>(matmul, blockIdx.x * WARPS + threadIdx.x / WARP);
+    const int row_bytes = bytes_of<Format>(matmul.columns);
     pdl_launch_dependents();
-    if (FUSED_NORM && row.rows > 0) {
-        for (int offset = 128 * lane; offset < bytes_of<Format>(matmul.columns); offset += 128 * WARP)
-            prefetch(row.weights + offset);
+    if (FUSED_NORM && piece.rows > 0) {
+        for (int offset = 128 * lane; offset < row_bytes; offset += 128 * WARP) prefetch(piece.weights + offset);
         if (threadIdx.x < matmul.columns / 32) prefetch(input.factors + 32 * threadIdx.x);
     }
     pdl_wait();
-    if (row.rows <= 0) return;
+    if (piece.rows <= 0) return;
 
-    float sums[TOKENS] = {}, squares = 0;
+    float sums[ROWS][TOKENS] = {}, squares = 0;
 #pragma unroll(SPAN * TOKENS <= 8 ? 4 : 1)
     for (int index = lane; index < spans; index += WARP) {
-        Span<float> weights = read_weights<Format>(row.weights, index);
+        Span<float> weights[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++)
+            weights[r] = read_weights<Format>(piece.weights + min(r, piece.rows - 1) * row_bytes, index);
         UNROLL for (int t = 0; t < TOKENS; t++) {
             u64 token = min(first_token + t, matmul.tokens - 1);
             Span<float> values = reinterpret_cast<const Span<float>*>(input.values)[token * spans + index];
@@ -67,13 +69,17 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) matmul_f32(Arguments 
                 UNROLL for (int i = 0; i < SPAN; i++)
                     squares += values.at[i] * values.at[i], values.at[i] *= factors.at[i];
             }
-            UNROLL for (int i = 0; i < SPAN; i++) sums[t] += weights.at[i] * values.at[i];
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int i = 0; i < SPAN; i++) sums[r][t] = fmaf(weights[r].at[i], values.at[i], sums[r][t]);
         }
     }
-    UNROLL for (int t = 0; t < TOKENS; t++) {
-        float sum = warp_sum(sums[t]);
-        if (FUSED_NORM) sum *= input.inv_rms(warp_sum(squares));
-        float* out = matmul.out + u64(first_token + t) * matmul.width + row.first_output;
-        if (lane == t && first_token + t < matmul.tokens) *out = matmul.add ? *out + sum : sum;
+    float sum = 0;  // each lane keeps one
+    UNROLL for (int i = 0; i < ROWS * TOKENS; i++) {
+        const float total = warp_sum(sums[i % ROWS][i / ROWS]);
+        if (lane == i) sum = total;
     }
+    if (FUSED_NORM) sum *= input.inv_rms(warp_sum(squares));
+    const int row = lane % ROWS, token = first_token + lane / ROWS;
+    float* out = matmul.out + u64(token) * matmul.width + piece.first_output + row;
+    if (lane < ROWS * TOKENS && row < piece.rows && token < matmul.tokens) *out = matmul.add ? *out + sum : sum;
 }

@@ -12,6 +12,7 @@ struct Arguments {
     const u8* first_slices[SLICES];
     u64 slice_bytes[SLICES];
     volatile Letters* letters;
+    Relay* relay;
     int tokens;
 };
 
@@ -33,6 +34,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) route(Arguments argum
     UNROLL for (int i = 0; i < LANE_LOGITS; i++) {
         const int expert = i * WARP + lane;
         keys[i] = expert < COUNT ? sortable(arguments.logits[u64(token) * COUNT + expert]) : 0;
+    }
+
+    if (arguments.letters) {
+        for (int i = lane; i < USED * ANSWER_WORDS; i += WARP) arguments.relay->answers[i] = 0;
+        arguments.relay->result_ready = 0;
     }
 
     u32 expert = COUNT, key = 0;  // lane n keeps the nth best
