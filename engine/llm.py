@@ -24,6 +24,7 @@ from ntbench.engine.models import Model, open_model
 from ntbench.engine.planning import Bandwidths
 from ntbench.engine.settings import GREEDY, Sampling, Settings
 from ntbench.engine.tokenizer import Tokenizer, vocabulary_difference
+from ntbench.engine.weights.experts.counts import ExpertCounts as ExpertCounts  # of `LLM.engine`
 from ntbench.engine.weights.timeline import Span as Span  # of `LLM.engine.timeline`
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from ntbench.engine.planning.experts import smallest_cache_bytes
 from ntbench.engine.planning.placement import Budget, Plan, place, resident_bytes, smallest_ring_bytes
 from ntbench.engine.planning.roofline import Bandwidths
 from ntbench.engine.settings import Settings
+from ntbench.engine.weights.experts.opening import cpu_share_of_misses
 
 # The rest is left for Python, activations and the system: pinned memory cannot be swapped out.
 _USABLE_RAM_SHARE = 0.85
@@ -99,7 +100,8 @@ def make_plans(
         _require("VRAM", settings.vram_bytes, {**needs, **least})
         _require("RAM", settings.ram_bytes, least)
         reserved = sum(needs.values())
-        budget = Budget(settings.vram_bytes - reserved, settings.ram_bytes)
+        cpu_share = cpu_share_of_misses(settings) if settings.threads else 0.0
+        budget = Budget(settings.vram_bytes - reserved, settings.ram_bytes, cpu_share=cpu_share)
         draft_budget = Budget(draft_bytes, settings.ram_bytes)
     budget = replace(budget, resident_share=settings.resident_share, ram_share=settings.ram_share)
     return Plans(

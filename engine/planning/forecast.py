@@ -25,7 +25,7 @@ from ntbench.engine.planning.probes import (
     probe_bytes,
     ram_bandwidth,
 )
-from ntbench.engine.planning.roofline import Bandwidths, Roofline, predict_pass_s
+from ntbench.engine.planning.roofline import Bandwidths, Roofline
 from ntbench.engine.settings import Settings
 from ntbench.engine.sources.files import ram_disk_warning
 
@@ -37,6 +37,10 @@ _QUICK_DRIVE_PROBE_S = 0.15
 _BEST_CASE = (
     "With the CPU multiplying beside the GPU, the prediction is a best case: it leaves out the time to pass "
     "activations between them. `ntbench compare` measures the real speed."
+)
+_ESTIMATED_HITS = (
+    "The hit rates, and so both speeds, are an estimate for warm caches, from the routing of {}. "
+    "They vary with the model and the text; `ntbench run` and `ntbench compare` count the real ones."
 )
 
 
@@ -84,7 +88,9 @@ def make_forecast(
         notes.append("Little RAM is free, so the probes were small, and the CPU's caches may flatter them.")
     if plan.on_gpu and plan.traffic.ram:
         notes.append(_BEST_CASE)
-    predicted_s = predict_pass_s(plan.traffic, len(plan.sublayers), bandwidths)
+    if plan.experts and not plan.experts.resident:
+        notes.append(_ESTIMATED_HITS.format("synthetic models" if model.synthetic else "two real models"))
+    predicted_s = plan.predicted_pass_s(bandwidths)
     roofline = plan.roofline(bandwidths)
     return Forecast(settings, plans, bandwidths, roofline, predicted_s, tuple(notes), bool(ram_disk))
 

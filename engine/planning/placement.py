@@ -10,7 +10,14 @@ from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models import Model, Sublayer
 from ntbench.engine.planning.experts import ExpertPlan, plan_caches, smallest_cache_bytes
-from ntbench.engine.planning.roofline import Bandwidths, Roofline, Traffic, cpu_share
+from ntbench.engine.planning.roofline import (
+    Bandwidths,
+    Roofline,
+    Traffic,
+    cpu_share,
+    predict_experts_s,
+    predict_pass_s,
+)
 from ntbench.engine.settings import OffloadName
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.weights.piece import Piece, Tier
@@ -29,6 +36,7 @@ class Budget:
     ram_bytes: int
     resident_share: float = 1.0
     ram_share: float = 1.0
+    cpu_share: float = 0.0  # of the experts that miss in VRAM
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Plan:
     host_ring_bytes: int
     staging_bytes: int  # the host buffer that fills the VRAM tier, freed before the RAM tier is made
     holds_embedding: bool  # whether the embedding table has RAM of its own, or rows are fetched from the file
-    experts: ExpertPlan | None = None  # `pieces` and the rings are for the other weights
+    experts: ExpertPlan | None = None  # `pieces`, the rings and `tier_bytes` are for the other weights
 
     @property
     def resident_tier(self) -> Tier:
@@ -59,7 +67,22 @@ class Plan:
         return bool(self.host_ring_bytes or (self.experts and self.experts.reads_the_drive))
 
     @property
+    def all_resident(self) -> bool:
+        dense = self.tier_bytes(self.resident_tier) == self.pass_bytes
+        return dense and (not self.experts or self.experts.resident)
+
+    def kept_bytes(self, tier: Tier) -> int:
+        """All the weights for which this is the fastest tier, experts too."""
+        experts = self.experts.total_bytes * getattr(self.experts.held, tier, 0) if self.experts else 0
+        return self.tier_bytes(tier) + round(experts)
+
+    @property
     def traffic(self) -> Traffic:
+        """The part of it that is experts is an estimate."""
+        return self.dense_traffic.plus(self.experts.expected_traffic) if self.experts else self.dense_traffic
+
+    @property
+    def dense_traffic(self) -> Traffic:
         drive, cpu = self.tier_bytes("drive"), self.tier_bytes("cpu")
         if not self.on_gpu:
             return Traffic(drive=drive, link=0, vram=0, ram=self.pass_bytes)
@@ -67,6 +90,14 @@ class Plan:
 
     def roofline(self, bandwidths: Bandwidths) -> Roofline:
         return Roofline.of(self.traffic, bandwidths)
+
+    def predicted_pass_s(self, bandwidths: Bandwidths) -> float:
+        dense_s = predict_pass_s(self.dense_traffic, len(self.sublayers), bandwidths)
+        if not (experts := self.experts):
+            return dense_s
+        return dense_s + predict_experts_s(
+            experts.expected_traffic, len(experts.layers), not experts.resident, bandwidths
+        )
 
 
 def smallest_ring_bytes(tensors: Sequence[Tensor]) -> int:
@@ -94,8 +125,8 @@ def place(
 
 def _place_with_experts(model: Model, sublayers: Sequence[Sublayer], budget: Budget) -> Plan:
     """The budget's shares limit only the experts, and only they can be left to the CPU."""
-    experts = ExpertPlan(model.expert_layers(sublayers))
     on_gpu = budget.vram_bytes is not None
+    experts = ExpertPlan(model.expert_layers(sublayers), on_gpu, model.synthetic, cpu_share=budget.cpu_share)
     first_budget = budget.ram_bytes if budget.vram_bytes is None else budget.vram_bytes
     whole_bytes = resident_bytes(experts.tensors)
     fits = (
@@ -117,7 +148,7 @@ def _place_with_experts(model: Model, sublayers: Sequence[Sublayer], budget: Bud
         first_budget - _padded(_in_tier(plan.pieces, "vram")) - plan.vram_ring_bytes if on_gpu else None
     )
     ram_share = budget.ram_share if on_gpu else budget.resident_share
-    experts = plan_caches(experts.layers, vram_bytes, ram_bytes, budget.resident_share, ram_share)
+    experts = plan_caches(experts, vram_bytes, ram_bytes, budget.resident_share, ram_share)
     spare_bytes = ram_bytes - experts.ram_cache_bytes - PAGE_BYTES
     return replace(
         plan,

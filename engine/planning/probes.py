@@ -2,7 +2,7 @@
 
 import time
 import timeit
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -124,7 +124,7 @@ def read_trials(model: Model, name: SourceName, progress: Progress = silent) -> 
 
 
 def probe_ring(model: Model) -> HostBuffer:
-    tensors = model.reading_order(model.sublayers)
+    tensors = model.stored_matrices(model.sublayers)
     wanted_bytes = min(probe_bytes(PROBE_BYTES), sum(tensor.size_bytes for tensor in tensors) // 2)
     ring = HostBuffer(max(wanted_bytes, smallest_ring_bytes(tensors)))
     ring.touch()
@@ -133,7 +133,7 @@ def probe_ring(model: Model) -> HostBuffer:
 
 def source_bandwidth(model: Model, source: Source, ring: HostBuffer, duration_s: float) -> float:
     """The speed at which a source delivers the model's weights when nothing else is done with them."""
-    whole = (Piece(tensor, 0, tensor.rows, "drive") for tensor in model.reading_order(model.sublayers))
+    whole = (Piece(tensor, 0, tensor.rows, "drive") for tensor in model.stored_matrices(model.sublayers))
     pieces = cycle(part for piece in whole for part in piece.cut_for(ring.size_bytes))
     began_s = time.perf_counter()
     reads = Prefetcher(
@@ -168,29 +168,39 @@ def pcie_bandwidth(device: Device, host: HostBuffer) -> float:
 
 def cpu_bandwidth(model: Model, threads: int) -> float:
     """The speed at which the CPU's kernels multiply one token by a sample of the model's weights."""
-    tensors = model.reading_order(model.sublayers)
-    bytes_by_kind: Counter[tuple[str, int]] = Counter()
-    for tensor in tensors:
-        bytes_by_kind[tensor.format.name, tensor.columns] += tensor.size_bytes
-    [(commonest, _)] = bytes_by_kind.most_common(1)
-    pieces, left_bytes = [], probe_bytes(PROBE_BYTES)
-    for tensor in tensors:
-        piece, _ = Piece(tensor, 0, tensor.rows, "ram").split(left_bytes)
-        if piece.rows and (tensor.format.name, tensor.columns) == commonest:
-            pieces.append(piece)
-            left_bytes -= piece.size_bytes
+    pieces = _sample(model)
     with closing(ModelFiles(model.paths)) as files:
         _memory, addresses = fill_ram(pieces, files, lambda size_bytes: None)
-    columns = pieces[0].tensor.columns
-    x = np.random.default_rng(0).standard_normal((1, columns), np.float32)
+    random = np.random.default_rng(0)
+    inputs = {piece: random.standard_normal((1, piece.tensor.columns), np.float32) for piece in pieces}
     out = np.empty((1, max(piece.rows for piece in pieces)), np.float32)
 
     def matmul_all() -> None:
         for piece, address in addresses.items():
-            weights = WeightRows(address, piece.tensor.format, piece.rows, columns, 0)
-            kernels.matmul(x, [weights], out, threads)
+            weights = WeightRows(address, piece.tensor.format, piece.rows, piece.tensor.columns, 0)
+            kernels.matmul(inputs[piece], [weights], out, threads)
 
     return sum(piece.size_bytes for piece in pieces) / _best_time_s(matmul_all)
+
+
+def _sample(model: Model) -> list[Piece]:
+    """The commonest kind of matrix. No kind dominates a mixture, so there each has its share of a token."""
+    used = [Piece(tensor, 0, tensor.rows, "ram") for tensor in model.reading_order(model.sublayers)]
+    for layer in model.expert_layers(model.sublayers):
+        config = layer.config
+        used += [Piece(stack, 0, stack.rows // config.count * config.used, "ram") for stack in layer.tensors]
+    by_kind: dict[tuple[str, int], list[Piece]] = defaultdict(list)
+    for piece in used:
+        by_kind[piece.tensor.format.name, piece.tensor.columns].append(piece)
+    sizes = Counter({kind: sum(piece.size_bytes for piece in alike) for kind, alike in by_kind.items()})
+    kinds = dict(sizes.most_common(None if model.config.experts else 1))
+    share, sample = probe_bytes(PROBE_BYTES) / sum(kinds.values()), []
+    for kind, size_bytes in kinds.items():
+        left_bytes = round(share * size_bytes)
+        for piece in by_kind[kind]:
+            sample.append(piece.split(left_bytes)[0])
+            left_bytes -= sample[-1].size_bytes
+    return [piece for piece in sample if piece.rows]
 
 
 def _best_time_s(work: Callable[[], None]) -> float:

@@ -1,6 +1,9 @@
 """The least time that a pass can take, and the time that we expect it to take."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
+from operator import add
 from typing import Literal, NamedTuple
 
 # "link" is PCIe. Results and `plan --json` store these names, and the fields of `Bandwidths`.
@@ -10,6 +13,14 @@ Stage = Literal["drive", "link", "vram", "ram"]
 # sublayer's small kernels. Both were fitted on an H100; docs/performance.md has the error on an H200.
 _KERNEL_EFFICIENCY = 0.82
 _SUBLAYER_OVERHEAD_S = 5.5e-6
+
+# What a layer of experts adds: routing and its small kernels, and then asking a cache.
+_GPU_EXPERT_LAYER_S = 28e-6
+_GPU_CACHE_LAYER_S = 10e-6
+_CPU_CACHE_LAYER_S = 100e-6
+# The shares of their bandwidths that misses reach. A layer has only a few reads in flight.
+_UPLOAD_EFFICIENCY = 0.9
+_EXPERT_READ_EFFICIENCY = 0.6
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,9 @@ class Traffic(NamedTuple):
     link: int
     vram: int
     ram: int
+
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic(*map(add, self, other))
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,17 @@ def predict_pass_s(traffic: Traffic, sublayers: int, bandwidths: Bandwidths) -> 
     if traffic.ram and bandwidths.cpu_bytes_per_s:
         compute_s += traffic.ram / bandwidths.cpu_bytes_per_s
     return max(compute_s, Roofline.of(traffic, bandwidths).pass_s)
+
+
+def predict_experts_s(traffic: Traffic, layers: int, cached: bool, bandwidths: Bandwidths) -> float:
+    """A layer's experts are not known until its router has run, so their stages follow each other."""
+    stage_s = defaultdict(float, Roofline.of(traffic, bandwidths).stage_s)
+    cpu_s = max(stage_s["ram"], traffic.ram / (bandwidths.cpu_bytes_per_s or math.inf))
+    reading_s = stage_s["drive"] / _EXPERT_READ_EFFICIENCY
+    if not traffic.vram:
+        return reading_s + cpu_s + layers * cached * _CPU_CACHE_LAYER_S
+    gpu_s = stage_s["link"] / _UPLOAD_EFFICIENCY + stage_s["vram"] / _KERNEL_EFFICIENCY
+    return reading_s + max(gpu_s, cpu_s) + layers * (_GPU_EXPERT_LAYER_S + cached * _GPU_CACHE_LAYER_S)
 
 
 def cpu_share(ram_bytes: int, drive_bytes: int, bandwidths: Bandwidths) -> float:

@@ -10,10 +10,11 @@ from ntbench.common.sizes import format_rate, format_size
 
 if TYPE_CHECKING:
     from ntbench.engine.models import Model
-    from ntbench.engine.planning import Forecast
+    from ntbench.engine.planning import ExpertPlan, Forecast
 
 _TIER_NAMES = {"vram": "VRAM", "ram": "RAM", "cpu": "RAM, on the CPU", "drive": "Drive"}
 _STAGE_NAMES = {"drive": "the drive", "link": "the PCIe link", "vram": "VRAM", "ram": "RAM"}
+_HITS = {"vram": "vram_hits", "ram": "ram_hits", "drive": "drive_reads"}
 
 
 def command(
@@ -50,7 +51,7 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
     from ntbench.hostprep.doctor.description import describe_storage
 
     plan, settings, notes = forecast.plans.model, forecast.settings, list(forecast.notes)
-    if plan.tier_bytes("drive") and (storage := describe_storage(model.paths[0])).encrypted:
+    if plan.reads_the_drive and (storage := describe_storage(model.paths[0])).encrypted:
         notes.append(f"The model is on {storage.file_system}, so the drive's bandwidth includes decryption.")
     return {
         "model": model.name,
@@ -59,7 +60,7 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "backend": settings.backend,
         "context": min(settings.context, model.config.context),
         "budget_bytes": {"vram": settings.vram_bytes, "ram": settings.ram_bytes},
-        "tier_bytes": {tier: plan.tier_bytes(tier) for tier in ("vram", "ram", "cpu", "drive")},
+        "tier_bytes": {tier: plan.kept_bytes(tier) for tier in ("vram", "ram", "cpu", "drive")},
         "ring_bytes": {"vram": plan.vram_ring_bytes, "ram": plan.host_ring_bytes},
         "reserved_vram_bytes": forecast.plans.reserved_vram_bytes,
         "rates": asdict(forecast.bandwidths),
@@ -69,6 +70,14 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "predicted_tokens_per_s": 1 / forecast.predicted_pass_s,
         "on_ram_disk": forecast.on_ram_disk,
         "notes": notes,
+    } | ({"experts": _experts(plan.experts)} if plan.experts else {})
+
+
+def _experts(experts: "ExpertPlan") -> dict[str, Any]:
+    return dict(zip(_HITS.values(), experts.expected_hits, strict=True)) | {
+        "total_bytes": experts.total_bytes,
+        "token_bytes": experts.token_bytes,
+        "cache_bytes": {"vram": experts.vram_cache_bytes, "ram": experts.ram_cache_bytes},
     }
 
 
@@ -82,12 +91,17 @@ def _print(plan: dict[str, Any]) -> None:
     if plan["on_ram_disk"]:
         tier_names["drive"], stage_names["drive"] = "RAM disk", "the RAM disk"
     pass_bytes = sum(plan["tier_bytes"].values())
-    headers = (Column(name, justify="right") for name in ("Weights", "Share", "Ring", "Budget"))
+    experts = plan.get("experts")
+    names = ("Weights", "Share", "Ring", "Budget", *(("Expert cache", "Hits, estimated") if experts else ()))
+    headers = (Column(name, justify="right") for name in names)
     tiers = Table("Tier", *headers, box=None, pad_edge=False)
     for tier, size_bytes in plan["tier_bytes"].items():
         ring, budget = plan["ring_bytes"].get(tier), plan["budget_bytes"].get(tier)
         if size_bytes or budget is not None or tier == "drive":
-            sizes = (format_size(size) if size else "" for size in (ring, budget))
+            sizes = [format_size(size) if size else "" for size in (ring, budget)]
+            if experts:
+                cache = experts["cache_bytes"].get(tier)
+                sizes += [format_size(cache) if cache else "", f"{experts[_HITS[tier]]:.1%}"]
             tiers.add_row(tier_names[tier], format_size(size_bytes), f"{size_bytes / pass_bytes:.0%}", *sizes)
     headers = (Column(name, justify="right") for name in ("Bandwidth", "Time a token"))
     stages = Table("Stage", *headers, box=None, pad_edge=False)
@@ -101,6 +115,9 @@ def _print(plan: dict[str, Any]) -> None:
         f"{plain(plan['model'])} ({kind}) on {plan['backend']}, with a context of {plan['context']} tokens"
     )
     output.print("", tiers, "", stages, "")
+    if experts:
+        used, total = format_size(experts["token_bytes"]), format_size(experts["total_bytes"])
+        output.print(f"A token uses {used} of the {total} of experts, and all the other weights.")
     if plan["reserved_vram_bytes"]:
         reserved = format_size(plan["reserved_vram_bytes"])
         output.print(f"The CUDA context, the KV cache and activations take {reserved} of the VRAM budget.")

@@ -43,10 +43,10 @@ def command(
         wanted = settings.sized_for(len(prompt_ids) + tokens).context
         settings = replace(settings, context=min(wanted, model.config.context))
 
-    tally = Tally()
     with loading.load(model, settings, tokenizer) as llm:
         if (room := llm.context - len(prompt_ids)) < tokens:
             terminal.note(f"The context of {llm.context} has room for {room} new tokens, not {tokens}.")
+        tally = Tally(llm.engine.expert_counts)
         passes = tally.count(llm.passes(prompt_ids, tokens, sampling, ignore_stop))
         if not as_json:
             print_text(tokenizer.decode_stream(passes))
@@ -68,6 +68,8 @@ def command(
             "skipped": [sublayer._asdict() for sublayer in sorted(llm.engine.settings.skipped)],
             "quality": llm.quality and llm.quality.figures(),
         }
+        if tally.experts:
+            document["experts"] = tally.experts.shares()
     terminal.print_json(document)
 
 

@@ -3,28 +3,35 @@
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from ntbench.engine.decoding.replies import Part
+    from ntbench.engine.llm import ExpertCounts
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FOUND = {"vram_hits": "in VRAM", "ram_hits": "in RAM", "drive_reads": "from the drive"}
 
 
 @dataclass
 class Tally:
     """Tokens, and the time that they took. The prefill is no part of decoding."""
 
+    expert_counts: Callable[[], "ExpertCounts | None"]  # the engine's running totals
     token_ids: list[int] = field(default_factory=list)
     pass_s: list[float] = field(default_factory=list)
+    experts: "ExpertCounts | None" = None  # while decoding
 
     def count(self, passes: Iterable[list[int]]) -> Iterator[list[int]]:
-        started = time.perf_counter()
+        started, after_prompt = time.perf_counter(), None
         for new in passes:
             self.pass_s.append(time.perf_counter() - started)
+            if counts := self.expert_counts():
+                after_prompt = after_prompt or counts
+                self.experts = counts.since(after_prompt)
             self.token_ids += new
             yield new
             started = time.perf_counter()
@@ -44,6 +51,9 @@ class Tally:
             parts.append(f"{len(self.token_ids) - 1} more at {speed:g} tok/s")
             if tree_size:
                 parts.append(f"{self.tokens_per_pass:.1f} a pass from trees of {tree_size:.0f}")
+        if self.experts and (shares := self.experts.shares()):
+            found = (f"{share:.1%} {_FOUND[tier]}" for tier, share in shares.items() if share)
+            parts[-1] += f"; experts {', '.join(found)}"
         return f"[{', '.join(parts)}]"
 
 

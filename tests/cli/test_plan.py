@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from ntbench.engine.models import open_model
+from tests.cli.invoking import invoke
 from tests.models import tiny_model
 
 
@@ -39,3 +41,16 @@ def test_a_bad_budget_gets_one_message(ntbench, path, arguments, cause):
     finished = ntbench("plan", path, *arguments)
     assert (finished.returncode, finished.stdout) == (2, "")
     assert cause in finished.stderr
+
+
+def test_a_mixture_gets_hit_rates_that_are_called_an_estimate(tmp_path):
+    path = tiny_model(tmp_path / "a.gguf", architecture="qwen3moe", experts=16)
+    arguments = ("plan", open_model(path), "--ram", "12M")
+    plan = json.loads(invoke(*arguments, "--json").stdout)
+    experts = plan["experts"]
+    assert sum(plan["tier_bytes"].values()) == pytest.approx(path.stat().st_size, rel=0.05)
+    assert experts["cache_bytes"]["ram"] / experts["total_bytes"] < experts["ram_hits"] < 1
+    assert (experts["vram_hits"], experts["ram_hits"] + experts["drive_reads"]) == (0, pytest.approx(1))
+    read_bytes = plan["stage_s"]["drive"] * plan["rates"]["drive_bytes_per_s"]
+    assert read_bytes == pytest.approx(experts["drive_reads"] * experts["token_bytes"], abs=1)
+    assert "are an estimate" in invoke(*arguments).stdout

@@ -116,3 +116,16 @@ def test_an_option_that_did_nothing_is_named(endless):
     assert "--source mmap has no effect" in remarks("--source", "mmap")
     assert "--offload auto has no effect" in remarks("--offload", "auto")
     assert "no effect" not in remarks("--source", "mmap", "--ram", "1M")
+
+
+def test_a_mixture_says_where_its_experts_were_while_decoding(tiny, tmp_path):
+    model = open_model(tiny_model(tmp_path / "a.gguf", architecture="qwen3moe", experts=16))
+    prompt = ("-p", "abc", "-n")
+    assert run_json(model, *prompt, 8)["experts"] == {"vram_hits": 0, "ram_hits": 1, "drive_reads": 0}
+    cached = run_json(model, *prompt, 8, "--ram", "8M")["experts"]
+    assert 0 < cached["drive_reads"] == pytest.approx(1 - cached["ram_hits"])
+    assert run_json(model, *prompt, 1)["experts"] is None  # the prompt's experts do not count
+    assert "experts" not in run_json(tiny, *prompt, 2)
+    notes = invoke("run", model, *prompt, 8, "--ram", "8M", "--source", "mmap").stderr
+    assert "% from the drive]" in notes
+    assert "no effect" not in notes

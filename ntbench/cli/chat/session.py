@@ -88,7 +88,7 @@ class Session:
     def _reply(self, message: str | None) -> None:
         """To a new message, or again to the last."""
         llm, conversation = self._llm, self._conversation
-        tally, forgotten = Tally(), conversation.forgotten_turns
+        tally, forgotten = Tally(llm.engine.expert_counts), conversation.forgotten_turns
         prompt_ids = conversation.retry() if message is None else conversation.ask(message)
         # The same seed would give the same reply.
         self._retries = self._retries + 1 if message is None else 0
