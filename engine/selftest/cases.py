@@ -22,6 +22,7 @@ class MatmulShape(NamedTuple):
     columns: int
     tokens: int
     exact: bool = False
+    swiglu: bool = False  # whether the operand is a SwiGLU's output, and not a norm's
 
 
 def copies(rig: Rig) -> Results:
@@ -42,11 +43,14 @@ def norm_and_swiglu(rig: Rig) -> Results:
 
 
 def matmuls(block_format: BlockFormat, shapes: Sequence[MatmulShape], rig: Rig) -> Results:
-    for rows, columns, tokens, exact in shapes:
-        rig.start(hidden=columns, widest=rows, batch=tokens, exact=exact)
-        matrix, hidden = rig.matrix(block_format, rows, columns), rig.normal(tokens, columns)
-        out = rig.project(rig.normed(rig.begin(hidden)), matrix)
-        yield rig.ops.download(out), matrix.times(rig.expected_normed(hidden))
+    for rows, columns, tokens, exact, swiglu in shapes:
+        width = 2 * columns if swiglu else columns
+        rig.start(hidden=width, widest=rows, batch=tokens, exact=exact)
+        matrix, hidden = rig.matrix(block_format, rows, columns), rig.normal(tokens, width)
+        x = rig.begin(hidden)
+        out = rig.project(rig.ops.swiglu(x) if swiglu else rig.normed(x), matrix)
+        operand = reference.swiglu(hidden) if swiglu else rig.expected_normed(hidden)
+        yield rig.ops.download(out), matrix.times(operand)
 
 
 def attention(config: AttentionConfig, exact: bool, rig: Rig) -> Results:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.base import AttentionConfig, ExpertsConfig, RopeStyle
-from ntbench.engine.backends.cuda import variants
+from ntbench.engine.backends.cuda import expert_variants, variants
 from ntbench.engine.backends.cuda.variants import DeviceProperties, Variant
 from ntbench.engine.gguf.formats import FORMATS, BlockFormat
 from ntbench.engine.selftest import cases
@@ -32,6 +32,10 @@ _HEADS: tuple[tuple[int, int, int, RopeStyle], ...] = (
     (28, 4, 128, "halves"),
     (4, 2, 256, "halves"),
 )
+# So is routing: the experts in a layer, those that a token uses, and whether their weights are normalised.
+_ROUTERS = ((8, 2, True), (40, 8, False), (128, 8, True), (512, 10, True))
+# An expert's hidden size and width, and token counts. They reach each fold of the GEMV and tile of the GEMM.
+_EXPERT_SHAPES = (((2048, 768), (1,)), ((512, 256), (1,)), ((768, 256), (3, 61)))
 
 
 class KernelCheck(NamedTuple):
@@ -94,7 +98,13 @@ def _matmul_variants(
     # A GEMM gets its large tile only if it has the rows to fill the GPU.
     shapes += (MatmulShape(128 * card.multiprocessors + 259, 1024, tokens) for tokens in _TOKEN_COUNTS)
     for shape in shapes:
-        yield variants.tiling_for(card, block_format, shape.columns, shape.tokens, shape.exact).variant, shape
+        variant = variants.tiling_for(card, block_format, shape.columns, shape.tokens, shape.exact).variant
+        if block_format.name == "F32" and shape.tokens == 1:  # a router's matmul, which takes in its norm
+            yield variants.f32_tiling(block_format, shape.columns, 1, FUSED_NORM=1).variant, shape
+        else:
+            yield variant, shape
+        if shape.tokens == 1:
+            yield variant, shape._replace(swiglu=True)
     for tokens in _TOKEN_COUNTS if block_format.name != "F32" else ():
         yield variants.smaller_gemm_tiling(card, block_format, tokens).variant, MatmulShape(61, 512, tokens)
 
@@ -108,6 +118,39 @@ def _gpu_attentions(card: DeviceProperties, attentions: Attentions) -> Iterator[
             F16_TOLERANCE,
             (variants.rope_for(config), variant, variants.MOVE_CACHE_ROWS),
         )
+
+
+def _gpu_routing(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    for count, used, normalize in _ROUTERS:
+        config = ExpertsConfig(count, used, 128, 32, (FORMATS["F32"],) * 3, normalize)
+        makers = (expert_variants.route_for, expert_variants.sort_for, expert_variants.combine_for)
+        yield KernelCheck(
+            f"route, sort_choices, combine_experts: {used} of {count} experts",
+            partial(cases.experts, config, (1, 29), True),
+            F32_TOLERANCE,
+            (*(make(config) for make in makers), *_expert_matmuls(card, config, (1, 29))),
+        )
+
+
+def _gpu_experts(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
+    for block_format in FORMATS.values():
+        for (hidden, width), token_counts in _EXPERT_SHAPES:
+            config = ExpertsConfig(4, 2, hidden, width, (block_format,) * 3)
+            used = _expert_matmuls(card, config, token_counts)
+            kernel = used[0].kernel
+            yield KernelCheck(
+                f"{kernel} {block_format.name} for experts of {hidden} x {width}",
+                partial(cases.experts, config, token_counts, False),
+                F32_TOLERANCE if kernel == "matmul_f32" else 2 * F16_TOLERANCE,
+                used,
+            )
+
+
+def _expert_matmuls(
+    card: DeviceProperties, config: ExpertsConfig, token_counts: Sequence[int]
+) -> tuple[Variant, ...]:
+    launches = (expert_variants.matmuls_for(card, config, tokens, False) for tokens in token_counts)
+    return tuple(matmul.tiling.variant for matmuls in launches for matmul in matmuls)
 
 
 def _gpu_graph(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
@@ -155,7 +198,7 @@ def _cpu_replay(attentions: Attentions) -> Iterator[KernelCheck]:
 
 # A check comes after those of the kernels that it relies on, so the first failure names the culprit.
 _ON_GPU: tuple[Callable[[DeviceProperties, Attentions], Iterator[KernelCheck]], ...] = (
-    _gpu_basics, _gpu_matmuls, _gpu_attentions, _gpu_graph,
+    _gpu_basics, _gpu_matmuls, _gpu_attentions, _gpu_routing, _gpu_experts, _gpu_graph,
 )  # fmt: skip
 _ON_CPU: tuple[Callable[[Attentions], Iterator[KernelCheck]], ...] = (
     _cpu_basics, _cpu_matmuls, _cpu_attentions, _cpu_experts, _cpu_replay,

@@ -20,6 +20,7 @@ from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models import Model, open_model
+from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.planning import machine
 from ntbench.engine.planning.probes import pcie_bandwidth, probe_bytes
 from ntbench.engine.selftest.checks import Check, Verdict, Wanted
@@ -37,6 +38,7 @@ _MODEL_TOLERANCE = 0.1  # the CPU's int8 activations cost 0.04
 _SMALL_MODEL = replace(
     SHAPES["1b"], layers=4, hidden=512, feed_forward=1024, heads=8, kv_heads=2, vocabulary=1024
 )
+_SMALL_MIXTURE = replace(_SMALL_MODEL, feed_forward=256, experts=16, experts_used=2)
 
 
 @contextmanager
@@ -49,6 +51,9 @@ def transfers(
         *on_gpu,
         Check("direct reads", partial(reads, model) if model else partial(_with_small_model, reads)),
         Check("streamed model", partial(_with_small_model, partial(_streamed_model, backend))),
+        Check(
+            "streamed experts", partial(_with_small_model, partial(_streamed_model, backend), _SMALL_MIXTURE)
+        ),
     ]
 
 
@@ -98,7 +103,7 @@ def _link_under_load(device: Device, memory: HostBuffer) -> tuple[int, int, int]
     return None
 
 
-def _with_small_model(check: Callable[[Model], Verdict]) -> Verdict:
+def _with_small_model(check: Callable[[Model], Verdict], config: ModelConfig = _SMALL_MODEL) -> Verdict:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         temporary = TemporaryDirectory(prefix="selftest-", dir=cache_folder())
@@ -106,7 +111,7 @@ def _with_small_model(check: Callable[[Model], Verdict]) -> Verdict:
         seen = f"not run, since no trial model can be written to {cache_folder()}: {error.strerror}"
         return Verdict("warn", seen, "Set XDG_CACHE_HOME to a folder that you may write to.")
     with temporary as folder:
-        synthesize(path := Path(folder, "small.gguf"), _SMALL_MODEL, "Q4_K_M", name="Synthetic")
+        synthesize(path := Path(folder, "small.gguf"), config, "Q4_K_M", name="Synthetic")
         return check(open_model(path))
 
 
@@ -147,10 +152,11 @@ def _streamed_model(backend: BackendName, model: Model) -> Verdict:
             return np.array([prompt, *(engine.sequence.extend([token]) for token in range(30, 36))])
 
     resident = logits(Settings(backend))
-    error = relative_error(resident, logits(Settings("cpu", exact=True)))
-    seen = f"relative error {error:.1e} against the CPU's exact kernels, limit {_MODEL_TOLERANCE:.0e}"
-    if not error <= _MODEL_TOLERANCE:
-        return Verdict("fail", f"a synthetic model's logits have a {seen}")
     if not np.array_equal(resident, logits(Settings(backend, resident_share=0.3, ram_share=0.3))):
-        return Verdict("fail", "a synthetic model's logits change when its weights are streamed")
-    return Verdict("pass", f"a synthetic model gives the same logits resident and streamed; {seen}")
+        return Verdict("fail", "a synthetic model's logits are NaN, or change when its weights are streamed")
+    seen = "a synthetic model gives the same logits resident and streamed"
+    if model.config.experts:  # other kernels may choose another expert in a near tie
+        return Verdict("pass", seen)
+    error = relative_error(resident, logits(Settings("cpu", exact=True)))
+    seen += f"; relative error {error:.1e} against the CPU's exact kernels, limit {_MODEL_TOLERANCE:.0e}"
+    return Verdict("pass" if error <= _MODEL_TOLERANCE else "fail", seen)

@@ -108,7 +108,15 @@ def test_a_broken_cpu_kernel_fails_by_name(monkeypatch, wrong):
 
 
 @pytest.mark.parametrize(
-    "only", ["gemm_f16 Q4_0 warps=8 tokens=8", "CUDA graph", "streamed", "f32, move_cache_rows: 9/3"]
+    "only",
+    [
+        "gemm_f16 Q4_0 warps=8 tokens=8",
+        "CUDA graph",
+        "streamed model",
+        "streamed experts",
+        "8 of 128 experts",
+        "f32, move_cache_rows: 9/3",
+    ],
 )
 def test_the_checks_of_a_gpu_pass_on_a_fake_one(monkeypatch, only):
     fake_geforce(monkeypatch)

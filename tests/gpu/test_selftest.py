@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
+from ntbench.common.progress import silent
 from ntbench.engine.gguf.formats import FORMATS
 from ntbench.engine.planning.machine import find_gpu
 from ntbench.engine.selftest.kernel_list import kernel_checks
 from ntbench.engine.selftest.kernels import judge
+from ntbench.engine.selftest.transfers import transfers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_gpu(), reason="there is no NVIDIA GPU")]
 
@@ -23,8 +25,8 @@ main()
 """
 
 
-@pytest.mark.parametrize("group", [*FORMATS, "others"])
-def test_each_check_passes_and_launches_the_variants_that_it_names(device, monkeypatch, group):
+@pytest.fixture
+def launched(monkeypatch):
     from ntbench.engine.backends.cuda.launcher import KernelCache
 
     launched, function = set(), KernelCache.function
@@ -33,10 +35,15 @@ def test_each_check_passes_and_launches_the_variants_that_it_names(device, monke
         launched.add((variant.kernel, variant.macros))
         return function(self, variant)
 
+    monkeypatch.setattr(KernelCache, "function", recording)
+    return launched
+
+
+@pytest.mark.parametrize("group", [*FORMATS, "others"])
+def test_each_check_passes_and_launches_the_variants_that_it_names(device, launched, group):
     def group_of(check):
         return next((word for word in check.name.split() if word in FORMATS), "others")
 
-    monkeypatch.setattr(KernelCache, "function", recording)
     checks = [check for check in kernel_checks(device.card) if group_of(check) == group]
     assert checks
     for check in checks:
@@ -44,6 +51,12 @@ def test_each_check_passes_and_launches_the_variants_that_it_names(device, monke
         verdict = judge(check, device)
         assert verdict.status == "pass", (check.name, verdict.seen)
         assert {(variant.kernel, variant.macros) for variant in check.variants} <= launched, check.name
+
+
+def test_the_check_of_streamed_experts_fetches_them_on_the_gpu(launched):
+    with transfers(None, "cuda", lambda name: True, silent) as checks:
+        assert dict(checks)["streamed experts"]().status == "pass"
+    assert "fetch_experts" in {kernel for kernel, _ in launched}
 
 
 def test_the_command_passes(ntbench):

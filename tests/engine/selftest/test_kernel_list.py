@@ -25,7 +25,7 @@ def builds(some):
     return {(variant.kernel, variant.macros) for variant in some}
 
 
-def launched_by(card, block_format, rows, columns, tokens, exact=False):
+def launched_by(card, block_format, rows, columns, tokens, exact=False, swiglu=False):
     """What the real launcher chooses for a matmul."""
     if not find_spec("cupy"):
         needs.missing("CuPy is not installed: add the extra cuda12 or cuda13")
@@ -34,7 +34,9 @@ def launched_by(card, block_format, rows, columns, tokens, exact=False):
     launched = []
     launcher = SimpleNamespace(card=card, launch=lambda variant, grid, arguments: launched.append(variant))
     workload = Workload(columns, columns, rows, (), (), tokens, tokens, exact)
-    operand = LazyOperand(FusedOp.RMS_NORM, CudaMatrix(0, tokens, columns), 0, columns)
+    operand = LazyOperand(
+        FusedOp.SWIGLU if swiglu else FusedOp.RMS_NORM, CudaMatrix(0, tokens, columns), 0, columns
+    )
     weights, out = WeightRows(0, block_format, rows, columns, 0), CudaMatrix(2**40, tokens, rows)
     MatmulLauncher(launcher, workload, Scratch(*[0] * len(Scratch._fields))).run(
         operand, [weights], out, False
@@ -45,7 +47,8 @@ def launched_by(card, block_format, rows, columns, tokens, exact=False):
 def test_every_cuda_kernel_has_a_check():
     checked = {variant.kernel for check in kernel_checks(CARDS[1]) for variant in check.variants}
     kernels = {path.stem for path in Path(variants.__file__).with_name("kernels").glob("*.cu")}
-    assert checked | {"read_memory"} == kernels
+    # fetch_experts runs in the check of streamed experts.
+    assert checked | {"read_memory", "fetch_experts"} == kernels
 
 
 @each_card
