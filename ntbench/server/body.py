@@ -11,6 +11,7 @@ from ntbench.server.errors import ApiError
 
 MAX_BODY_BYTES = 4 * MIB
 MAX_NESTING = 32
+MAX_VALUES = 300_000  # a prompt may be a list of tokens
 MAX_UPLOAD_S = 60
 
 
@@ -45,7 +46,10 @@ def parse_object(text: str | bytes, name: str = "The body") -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ApiError(400, f"{name} must be a JSON object.")
     level: list[Any] = [document]
+    values = 0
     for _ in range(MAX_NESTING):
+        if (values := values + sum(map(len, level))) > MAX_VALUES:
+            raise ApiError(400, f"{name} has more than the limit of {MAX_VALUES} JSON values. Send less.")
         members = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
         level = [item for item in members if isinstance(item, dict | list)]
     if level:

@@ -50,7 +50,7 @@ def test_a_load_tool_measures_the_speed_of_run(server, real, ntbench, target, tm
     tool, result = needs.program("llama-benchy"), tmp_path / "result.json"
     theirs, ours = [], []
     with book_url(tmp_path) as url:
-        for _ in range(5):
+        for _ in range(7):
             command = [
                 tool, "--base-url", f"http://127.0.0.1:{server.port}/v1", "--model", HUB_ID,
                 "--pp", "64", "--tg", "128", "--exact-tg", "--skip-coherence", "--runs", "1",
@@ -60,10 +60,11 @@ def test_a_load_tool_measures_the_speed_of_run(server, real, ntbench, target, tm
             theirs.append(json.loads(result.read_text())["benchmarks"][0]["tg_throughput"]["mean"])
             printed = ntbench("run", real.paths[0], "-p", TEXT[:280], "--ignore-stop", "--json").stdout
             ours.append(json.loads(printed)["decode_tokens_per_s"])
+    ratios = [their_rate / our_rate for their_rate, our_rate in zip(theirs, ours, strict=True)]
     print(theirs, ours)
     target("llama-benchy, tok/s", statistics.median(theirs))
     target("run, tok/s", statistics.median(ours))
-    target("ratio", statistics.median(theirs) / statistics.median(ours), at_least=0.9, at_most=1.1)
+    target("ratio", statistics.median(ratios), at_least=0.9, at_most=1.1)
 
 
 def test_the_next_turn_of_a_long_conversation(server, target):

@@ -33,6 +33,7 @@ REFUSALS = {
     "list": (CHAT, b"[]", {}, 400, "JSON object"),
     "deep": (CHAT, b'{"a":' * 33 + b"1" + b"}" * 33, {}, 400, "32 levels"),
     "very deep": (CHAT, b"[" * 10**6, {}, 400, "32 levels"),
+    "wide": (CHAT, {"a": [0] * body.MAX_VALUES}, {}, 400, "300000 JSON values"),
     "wrong key": (CHAT, ASK, {"Authorization": "Bearer sécret"}, 401, "invalid_api_key"),
     "no key": ("/v1/models", None, {"Authorization": ""}, 401, "invalid_api_key"),
     "page": (CHAT, ASK, {"Origin": "http://localhost:3001"}, 403, "--allow-origin"),
