@@ -8,7 +8,7 @@ from ntbench.common.staged_drive import PARTITION_NAME, PARTITION_START_BYTES
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
-from ntbench.engine.sources.base import Read, Source
+from ntbench.engine.sources.base import Source
 from ntbench.engine.sources.direct import DEPTH, REQUEST_BYTES, DirectReader, FileRange
 from ntbench.engine.staging.block_device import PartitionReader, open_for_reading
 from ntbench.engine.staging.catalog import StagedModel
@@ -27,14 +27,14 @@ class StagedSource(DirectReader):
         self._staged = staged
         super().__init__(buffer, devices, REQUEST_BYTES, DEPTH * len(staged.drives))
 
-    def start(self, extent: Extent, buffer_offset: int) -> Read:
+    def _ranges(self, extent: Extent, buffer_offset: int) -> tuple[list[FileRange], int]:
         located, lead_bytes = self._staged.locate(extent)
         ranges = []
         for drive, offset, size_bytes, done_bytes in located:
             device, target = self._staged.drives[drive].device, buffer_offset + done_bytes
             start = offset - PARTITION_START_BYTES
             ranges.append(FileRange(device.descriptor, start, size_bytes, target, device.name))
-        return self._start_ranges(ranges, buffer_offset + lead_bytes)
+        return ranges, buffer_offset + lead_bytes
 
 
 def staged_partitions() -> dict[Path, Path]:

@@ -1,14 +1,15 @@
 """The slots for all the experts of one size, and the reads that fill them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.ops import ExpertStacks
-from ntbench.engine.sources.base import Read, Source, room_for
+from ntbench.engine.sources.base import Read, room_for
 from ntbench.engine.weights.experts.cache import ExpertCache
 from ntbench.engine.weights.experts.counts import ExpertCounts
 
@@ -45,12 +46,14 @@ class Pool:
         self._count = config.count
         self._rooms = list(accumulate(map(room_for, config.slice_bytes[:-1]), initial=0))
 
-    def start_reads(self, source: Source, key: int, slot: int, started: list[Read]) -> None:
+    def start_reads(
+        self, start_read: Callable[[Extent, int], Read], key: int, slot: int, started: list[Read]
+    ) -> None:
         """Add a read for each of an expert's slices to `started`."""
         layer, expert = divmod(key, self._count)
         start = self._ram_offset + slot * self.slot_bytes
         for extent, room in zip(self.plan.layers[layer].extents(expert), self._rooms, strict=True):
-            started.append(source.start(extent, start + room))
+            started.append(start_read(extent, start + room))
 
     def finish_reads(self, slot: int, reads: Iterable[Read]) -> list[int]:
         """Wait for an expert's slices, and return their offsets within the slot."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress
 from ntbench.engine.sources.base import Read, Source
+from ntbench.engine.sources.direct import DirectReader
 from ntbench.engine.weights.experts.cache import FILLER_SLOTS, NONE
 from ntbench.engine.weights.experts.pool import Pool, abandon
 from ntbench.engine.weights.timeline import Timeline
@@ -31,7 +32,7 @@ class ExpertReader:
     def __init__(self, source: Source, timeline: Timeline) -> None:
         self.idle = threading.Event()
         self.idle.set()
-        self._source = source
+        self._start_read = source.start_awaited if isinstance(source, DirectReader) else source.start
         self._timeline = timeline
         self._fetches: deque[_Fetch] = deque()
 
@@ -39,7 +40,7 @@ class ExpertReader:
         self.idle.clear()
         for key, slot in keys_and_slots:
             self._fetches.append(fetch := _Fetch(pool, key, slot, [], time.perf_counter()))
-            pool.start_reads(self._source, key, slot, fetch.reads)
+            pool.start_reads(self._start_read, key, slot, fetch.reads)
 
     def finish(self, count: int) -> None:
         """Wait for the oldest `count` experts."""
@@ -101,7 +102,7 @@ class Filler:
         fetches: deque[_Fetch] = deque()
         for fetch in self._claims():
             fetches.append(fetch)
-            fetch.pool.start_reads(self._source, fetch.key, fetch.slot, fetch.reads)
+            fetch.pool.start_reads(self._source.start, fetch.key, fetch.slot, fetch.reads)
             if len(fetches) == FILLER_SLOTS:
                 self._publish(fetches.popleft())
         for fetch in fetches:

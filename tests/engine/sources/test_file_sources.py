@@ -9,6 +9,7 @@ from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.sources.aio import AioQueue
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.sources.direct import DirectSource
 from ntbench.engine.sources.files import ModelFiles
@@ -68,6 +69,27 @@ def test_a_short_direct_read_is_continued(files, buffer, monkeypatch):
     with DirectSource(files, buffer) as source:
         monkeypatch.setattr(os, "preadv", lambda *arguments: min(preadv(*arguments), 5 * PAGE_BYTES + 512))
         assert fetch(source, buffer, 100, 100_000) == CONTENT[100:100_100]
+
+
+@pytest.mark.parametrize("has_aio", [True, False])
+def test_awaited_reads_arrive_whole_however_many_are_in_flight(files, buffer, monkeypatch, has_aio):
+    if not has_aio:
+        monkeypatch.setattr(AioQueue, "open", lambda: None)
+    pick = random.Random(2)
+    extents = [Extent(0, pick.randrange(12 * MIB), pick.randint(1, 1234)) for _ in range(300)]
+    extents.append(Extent(0, len(CONTENT) - 5, 5))
+    with DirectSource(files, buffer) as source:
+        reads = [source.start_awaited(extent, 2 * PAGE_BYTES * index) for index, extent in enumerate(extents)]
+        for extent, read in reversed(list(zip(extents, reads, strict=True))):
+            arrived = buffer.bytes[read.wait() :][: extent.size_bytes].tobytes()
+            assert arrived == CONTENT[extent.offset :][: extent.size_bytes]
+
+
+def test_an_awaited_read_that_comes_short_is_an_error(files, buffer):
+    with DirectSource(files, buffer) as source:
+        os.truncate(files.paths[0], MIB + 100)
+        with pytest.raises(NtbenchError, match="weights changed or shrank"):
+            source.start_awaited(Extent(0, MIB // 2, MIB), 0).wait()
 
 
 def failing(number):

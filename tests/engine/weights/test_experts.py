@@ -11,8 +11,10 @@ import pytest
 
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.assembly import open_engine
-from ntbench.engine.models import open_model
+from ntbench.engine.llm import LLM
+from ntbench.engine.models import Sublayer, open_model
 from ntbench.engine.settings import Settings
+from ntbench.engine.sources.aio import AioQueue
 from ntbench.engine.weights.experts.reader import ExpertReader
 from ntbench.engine.weights.experts.waves import Waves
 from tests.engine.fake_gpu import FakeGpu
@@ -85,8 +87,15 @@ def test_the_fake_gpu_notices_each_missing_wait(model, resident_logits, monkeypa
     monkeypatch.setattr(gpu, "wait_event", lambda name, event: None if name == waiter else wait(name, event))
     if waiter == "drive":
         monkeypatch.setattr(Waves, "_multiply", lambda *arguments: multiply(*arguments) and None)
-    with engine_of(model, "cuda", **EXPERT_CACHES["two slots"]) as engine:
-        assert not np.array_equal(engine.sequence.prefill(range(5, 45)), resident_logits[0])
+    # Reads would hold the host back, so there are none unless they are the point.
+    with engine_of(model, "cuda", resident_share=0, ram_share=0 if waiter == "drive" else 1) as engine:
+        engine.wait_until_filled()
+
+        def races():
+            engine.sequence.truncate(0)
+            return not np.array_equal(engine.sequence.prefill(range(5, 45)), resident_logits[0])
+
+        assert any(races() for _ in range(20))
 
 
 def test_ram_that_is_not_pinned_gives_the_same_bits(model, resident_logits, monkeypatch):
@@ -160,6 +169,7 @@ def test_a_pass_that_breaks_off_leaves_no_wrong_slot(
             if fault == "interrupt":
                 patch.setattr(ExpertReader, "finish", interrupt)
             else:
+                patch.setattr(AioQueue, "submit", lambda *_: False)
                 patch.setattr(os, "preadv", failing)
             engine.sequence.prefill(range(5, 5 + tokens))
         assert fault == "interrupt" or model.paths[0].name in caught.value.cause
@@ -174,3 +184,22 @@ def test_a_file_that_changes_gives_a_message_and_no_token(model, backend, tmp_pa
         for _ in range(2):
             with pytest.raises(NtbenchError, match="changed"):
                 engine.sequence.extend([7])
+
+
+@pytest.mark.parametrize("draft", ["lookup", "self", "model"])
+def test_a_draft_changes_no_token(model, draft):
+    def tokens(**options):
+        with LLM(model, replace(BASE, backend="cpu", resident_share=0.3, **options)) as llm:
+            return [token for new in llm.passes([5, 6, 7, 5, 6], 20, ignore_stop=True) for token in new]
+
+    assert tokens(draft=model.paths[0] if draft == "model" else draft) == tokens()
+
+
+def test_a_skipped_layers_experts_are_neither_cached_nor_counted(model, backend):
+    skipped = frozenset({Sublayer(1, "ffn"), Sublayer(2, "attention")})
+    logits, _ = run(model, backend, skipped=skipped)
+    with engine_of(model, backend, skipped=skipped, resident_share=0.3) as engine:
+        assert sum(pool.experts for pool in engine.plan.experts.pools) == 3 * 32
+        engine.sequence.prefill([5])
+        assert engine.expert_counts().asked == 3 * 4
+        assert np.array_equal(exercise_experts(engine.sequence), logits)
