@@ -5,10 +5,12 @@ from ntbench.common.progress import Progress, silent
 from ntbench.engine.assembly import Engine
 from ntbench.engine.decoding.speculative.costs import PassCost, measure_cost
 from ntbench.engine.decoding.speculative.drafts import Draft, LookupDraft, ModelDraft, SequenceDraft
+from ntbench.engine.decoding.speculative.governor import Governor
 from ntbench.engine.decoding.speculative.speculation import Speculation
 from ntbench.engine.settings import MAX_TREE_SIZE
 
 _MAX_DRAFT_BATCH = 32
+_MAX_TREE_WITH_EXPERTS = 16  # a larger one needs most of the experts
 # With a fixed tree size nothing is timed, and a step of the draft counts as this share of a pass.
 _NOMINAL_DRAFT_STEP = 0.01
 
@@ -20,15 +22,16 @@ def prepare_speculation(engine: Engine, progress: Progress = silent) -> Speculat
     if engine.settings.tree_size is not None:
         step = PassCost.flat(_MAX_DRAFT_BATCH, _NOMINAL_DRAFT_STEP)
         return Speculation(draft, PassCost.flat(engine.settings.tree_size, 1.0), step)
+    has_experts = engine.plan.experts is not None
     progress("Timing passes", 0, 2)
-    verifying = measure_cost(engine.sequence, MAX_TREE_SIZE)
+    verifying = measure_cost(engine.sequence, _MAX_TREE_WITH_EXPERTS if has_experts else MAX_TREE_SIZE)
     progress("Timing passes", 1, 2)
     if isinstance(draft, SequenceDraft):
         drafting = measure_cost(draft.sequence, _MAX_DRAFT_BATCH, draft.sublayers)
     else:
         drafting = PassCost.flat(MAX_TREE_SIZE, 0.0)
     progress("Timing passes", 2, 2)
-    return Speculation(draft, verifying, drafting)
+    return Speculation(draft, verifying, drafting, Governor() if has_experts else None)
 
 
 def _draft(engine: Engine) -> Draft:

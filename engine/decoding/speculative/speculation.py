@@ -1,11 +1,13 @@
 """Speculative decoding: a draft grows a tree of guesses, and the model verifies it in one pass."""
 
+import time
 from collections.abc import Sequence
 
 from ntbench.engine.backends.base import Floats
 from ntbench.engine.decoding.sampler import sample
 from ntbench.engine.decoding.speculative.costs import PassCost
 from ntbench.engine.decoding.speculative.drafts import Draft
+from ntbench.engine.decoding.speculative.governor import Governor
 from ntbench.engine.decoding.speculative.growth import TreeBudget, grow
 from ntbench.engine.decoding.speculative.tree import Node, run_nodes
 from ntbench.engine.sequence import TokenSequence
@@ -20,7 +22,10 @@ _MEMORY = 0.95
 class Speculation:
     """A draft, what its trees cost, and how well it has guessed."""
 
-    def __init__(self, draft: Draft, verifying: PassCost, drafting: PassCost) -> None:
+    def __init__(
+        self, draft: Draft, verifying: PassCost, drafting: PassCost, governor: Governor | None = None
+    ) -> None:
+        self._governor = governor
         self.draft = draft
         self.verifying = verifying
         self.drafting = drafting
@@ -39,6 +44,19 @@ class Speculation:
         self, sequence: TokenSequence, certain: Sequence[int], most: int, sampling: Sampling
     ) -> list[int]:
         """Up to `most` tokens from one pass. The sequence has all of `certain` but its last token."""
+        started_s = time.perf_counter()
+        if self._governor and not self._governor.drafts:
+            new = [sample(sequence.extend(certain[-1:]), certain, sampling)]
+            self._passes, self._verified = self._passes + 1, self._verified + 1
+        else:
+            new = self._draft_and_verify(sequence, certain, most, sampling)
+        if self._governor:
+            self._governor.record(time.perf_counter() - started_s, len(new))
+        return new
+
+    def _draft_and_verify(
+        self, sequence: TokenSequence, certain: Sequence[int], most: int, sampling: Sampling
+    ) -> list[int]:
         size = min(self.verifying.largest, sequence.batch, sequence.context - len(sequence.tokens))
         trust = min(1.0, self._delivered / self._promised)
         budget = TreeBudget(self.verifying, self.drafting, size, min(most - 1, _MAX_DEPTH), trust)
