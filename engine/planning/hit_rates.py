@@ -17,7 +17,7 @@ class _Fit(NamedTuple):
 # Both come from replays through `ExpertCache`. The real routes are those of Kimi-Linear and OLMoE.
 _REAL = _Fit(0.14, 0.66, 1.0)
 _SYNTHETIC = _Fit(0.80, 0.55, 1.24)  # a large cache catches more of these than of real ones
-_MOST_SLOTS_HIT = 0.6  # by one token; this binds where the cache holds under two tokens' experts
+_MOST_SLOTS_HIT = 0.55  # by one token; this binds where the cache holds under two tokens' experts
 
 
 def hit_rate(cache_share: float, used_share: float, synthetic: bool) -> float:

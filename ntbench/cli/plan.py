@@ -70,14 +70,14 @@ def _document(model: "Model", forecast: "Forecast") -> dict[str, Any]:
         "predicted_tokens_per_s": 1 / forecast.predicted_pass_s,
         "on_ram_disk": forecast.on_ram_disk,
         "notes": notes,
-    } | ({"experts": _experts(plan.experts)} if plan.experts else {})
+    } | (_experts(plan.experts) if plan.experts else {})
 
 
 def _experts(experts: "ExpertPlan") -> dict[str, Any]:
-    return dict(zip(_HITS.values(), experts.expected_hits, strict=True)) | {
-        "total_bytes": experts.total_bytes,
-        "token_bytes": experts.token_bytes,
-        "cache_bytes": {"vram": experts.vram_cache_bytes, "ram": experts.ram_cache_bytes},
+    return {
+        "experts": dict(zip(_HITS.values(), experts.expected_hits, strict=True)),
+        "expert_bytes": {"total": experts.total_bytes, "token": experts.token_bytes},
+        "expert_cache_bytes": {"vram": experts.vram_cache_bytes, "ram": experts.ram_cache_bytes},
     }
 
 
@@ -100,7 +100,7 @@ def _print(plan: dict[str, Any]) -> None:
         if size_bytes or budget is not None or tier == "drive":
             sizes = [format_size(size) if size else "" for size in (ring, budget)]
             if experts:
-                cache = experts["cache_bytes"].get(tier)
+                cache = plan["expert_cache_bytes"].get(tier)
                 sizes += [format_size(cache) if cache else "", f"{experts[_HITS[tier]]:.1%}"]
             tiers.add_row(tier_names[tier], format_size(size_bytes), f"{size_bytes / pass_bytes:.0%}", *sizes)
     headers = (Column(name, justify="right") for name in ("Bandwidth", "Time a token"))
@@ -116,7 +116,7 @@ def _print(plan: dict[str, Any]) -> None:
     )
     output.print("", tiers, "", stages, "")
     if experts:
-        used, total = format_size(experts["token_bytes"]), format_size(experts["total_bytes"])
+        used, total = (format_size(plan["expert_bytes"][key]) for key in ("token", "total"))
         output.print(f"A token uses {used} of the {total} of experts, and all the other weights.")
     if plan["reserved_vram_bytes"]:
         reserved = format_size(plan["reserved_vram_bytes"])

@@ -49,8 +49,8 @@ def test_a_mixture_gets_hit_rates_that_are_called_an_estimate(tmp_path):
     plan = json.loads(invoke(*arguments, "--json").stdout)
     experts = plan["experts"]
     assert sum(plan["tier_bytes"].values()) == pytest.approx(path.stat().st_size, rel=0.05)
-    assert experts["cache_bytes"]["ram"] / experts["total_bytes"] < experts["ram_hits"] < 1
+    assert plan["expert_cache_bytes"]["ram"] / plan["expert_bytes"]["total"] < experts["ram_hits"] < 1
     assert (experts["vram_hits"], experts["ram_hits"] + experts["drive_reads"]) == (0, pytest.approx(1))
     read_bytes = plan["stage_s"]["drive"] * plan["rates"]["drive_bytes_per_s"]
-    assert read_bytes == pytest.approx(experts["drive_reads"] * experts["token_bytes"], abs=1)
+    assert read_bytes == pytest.approx(experts["drive_reads"] * plan["expert_bytes"]["token"], abs=1)
     assert "are an estimate" in invoke(*arguments).stdout
