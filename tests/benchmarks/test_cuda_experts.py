@@ -25,7 +25,7 @@ SMALL = Settings(backend="cuda", vram_bytes=11 * GIB)
 @pytest.fixture(scope="module")
 def model(models_folder):
     if not (path := models_folder / "80b-a3b.gguf").exists():
-        write_synthetic(path, "80b-a3b")
+        write_synthetic(path, "80b-a3b", "Q4_K_M")
     return open_model(path)
 
 
