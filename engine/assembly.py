@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ntbench.common.progress import Progress, silent
 from ntbench.common.sizes import format_size
+from ntbench.common.temperature import TemperatureLog
 from ntbench.engine.backends.cpu.backend import CpuBackend
 from ntbench.engine.backends.device import Device
 from ntbench.engine.backends.memory import HUGE_PAGE_BYTES, HostBuffer
@@ -74,6 +75,11 @@ class Engine:
         reads_the_file = self._source and self.settings.source not in STAGED_SOURCES
         if reads_the_file and (warning := ram_disk_warning(self.model.paths)):
             yield warning
+        if self._source:
+            yield from self._source.warnings()
+
+    def watch_drive_temperature(self) -> list[TemperatureLog]:
+        return self._source.watch_temperature() if self._source else []
 
     def timeline(self) -> AbstractContextManager[list[Span]]:
         return self._timeline.record()

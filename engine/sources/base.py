@@ -3,9 +3,11 @@
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Self
 
 from ntbench.common.sizes import round_up
+from ntbench.common.temperature import TemperatureLog
 from ntbench.engine.backends.memory import PAGE_BYTES
 from ntbench.engine.gguf.tensor import Extent
 
@@ -63,6 +65,14 @@ class Source(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop. Nothing writes to the buffer once this returns."""
+
+    def warnings(self) -> Iterable[str]:
+        """What has slowed the drives so far. Each begins with its kind and a colon."""
+        return ()
+
+    def watch_temperature(self) -> list[TemperatureLog]:
+        """Start a log for each drive that the kernel cannot read. The logs grow until `close`."""
+        return []
 
     def __enter__(self) -> Self:
         return self

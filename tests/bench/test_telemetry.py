@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -5,11 +6,13 @@ import pynvml
 import pytest
 
 from ntbench.bench.results import cautions
+from ntbench.bench.telemetry import sensors as sensors_module
 from ntbench.bench.telemetry.nvml import GpuReading, open_sensors
 from ntbench.bench.telemetry.sensors import Reading, Recorder
 from ntbench.bench.workers.disturbance import Disturbance
 from ntbench.bench.workers.repeat import Sample, TimedPass
 from ntbench.common.sizes import GIB, MIB
+from ntbench.common.temperature import TemperatureLog
 from ntbench.reports.result import Cell, DriveRecord, ModelFacts, SettingsRecord
 from tests.bench import fake_nvml
 
@@ -33,7 +36,7 @@ def sample(*, read_share=1.0, vram_bytes=None, **disturbance):
 
 def recorder_of(gpu_at, drives=()):
     recorder = Recorder(None, drives, ())
-    recorder.readings = [Reading(step / 4, step / 2, 0, None, gpu_at(step / 4)) for step in range(17)]
+    recorder.readings = [Reading(step / 4, step / 2, 0, gpu_at(step / 4)) for step in range(17)]
     return recorder
 
 
@@ -117,5 +120,25 @@ def test_a_drive_at_its_warning_temperature_is_flagged(tmp_path):
     (tmp_path / "temp1_max").write_text("81850\n")
     recorder = Recorder(None, (), [tmp_path / "temp1_input"])
     recorder(psutil.Process(), "Decoding")
-    assert recorder.readings[0].drive_temperature_c == 82.85
     assert kinds(sample(), recorder) == ["Drive throttling"]
+
+
+def test_the_kernels_thermometer_is_read_every_five_seconds(tmp_path, monkeypatch):
+    recorder = Recorder(None, (), [tmp_path / "temp1_input"])
+    for step in range(45):
+        monkeypatch.setattr(sensors_module, "time", SimpleNamespace(perf_counter=lambda step=step: step / 4))
+        (tmp_path / "temp1_input").write_text(f"{40_000 + 250 * step}\n")
+        recorder(psutil.Process(), f"Task {step % 2}")
+    series = recorder.series(sample(), 99, kernel_sees_drive=True)
+    assert series.drive_temperature_c == (40,) * 19 + (45,) * 20 + (50,) * 5
+
+
+def test_our_own_drivers_readings_are_charted_and_each_drive_is_held_to_its_own_limit():
+    recorder = recorder_of(lambda time_s: GpuReading())
+    cool, hot = TemperatureLog(70, [(0.3, 50)]), TemperatureLog(85, [(0.4, 40), (2, 80)])
+    taken = replace(sample(), temperatures=(cool, hot))
+    series = recorder.series(taken, 99, kernel_sees_drive=False)
+    assert series.drive_temperature_c == (None,) + (50,) * 6 + (80,) * 9
+    assert kinds(taken, recorder) == []
+    cool.readings.append((3, 70))
+    assert kinds(taken, recorder) == ["Drive throttling"]

@@ -33,6 +33,7 @@ class NamespaceReader:
         self.model_name = controller.identity.mn
         self.block_bytes = 1 << identity.lbads
         self.size_bytes = identity.nsze << identity.lbads
+        self.controller = controller
         self.reads = reads
         self._nsid = nsid
         self._lbads = identity.lbads

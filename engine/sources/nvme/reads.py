@@ -1,4 +1,4 @@
-"""The NVM command set's Read: splits transfers into commands, and keeps a controller's queue full."""
+"""The NVM command set's Read: splits transfers into commands, keeps the queue full, and retries."""
 
 import threading
 import time
@@ -9,12 +9,10 @@ from ntbench.common.errors import NtbenchError
 from ntbench.common.sizes import KIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.sources.base import Read
-from ntbench.engine.sources.nvme.controller import Controller
+from ntbench.engine.sources.nvme.controller import MOST_RETRIES, Controller
 from ntbench.engine.sources.nvme.prp import DmaTarget
-from ntbench.engine.sources.nvme.spec import CQE_CID, CQE_STATUS_SHIFT, OPCODE_READ, status_text
+from ntbench.engine.sources.nvme.spec import CQE_CID, CQE_STATUS_SHIFT, OPCODE_READ, STATUS_DNR, status_text
 from ntbench.engine.sources.nvme.vfio import Container
-
-HEALTH_INTERVAL_S = 0.25
 
 _BOUNCE_BYTES = 512 * KIB
 _SHORTEST_PAUSE_S = 50e-6
@@ -43,18 +41,27 @@ class BlockRange(NamedTuple):
     target_offset: int
 
 
+# A command's transfer, its entry, its offset and size, the health check that it followed, and its retries.
+# It is a plain tuple because one is made for every command.
+_Command = tuple[Transfer, tuple[int, ...], int, int, int, int]
+
+
 class ReadQueue:
     """One thread at a time may add and poll. After an error, every `poll` raises that error again."""
 
     def __init__(self, controller: Controller, container: Container) -> None:
         self.completed_bytes = 0
+        self.retries = 0
+        self.resets = 0
         self._controller = controller
         self._queue = controller.io_queue
         self._limit_bytes = controller.transfer_limit_bytes
         self._backlog: deque[BlockRange] = deque()
         self._sent_bytes = 0  # of the first range in the backlog
         self._free_cids = list(range(self._queue.entries - 1))
-        self._in_flight: dict[int, tuple[Transfer, int, int]] = {}  # by CID, with its offset and size
+        self._in_flight: dict[int, _Command] = {}  # by CID, oldest first
+        self._to_retry: list[_Command] = []  # at the next health check; they keep their CIDs
+        self._checks = 0  # the clock for timeouts. It stands still while the process is suspended
         self._in_flight_bytes = 0
         self._answered_s = self._checked_s = time.monotonic()
         self._error: NtbenchError | None = None
@@ -89,23 +96,54 @@ class ReadQueue:
             raise
 
     def _poll(self) -> float:
-        # The clock is read before and after reaping, so that time spent suspended is not a drive timeout.
-        now_s = time.monotonic()
-        answered = not self._in_flight or self._complete()
+        now_s, interval_s = time.monotonic(), self._controller.interval_s
+        if not self._in_flight or self._complete():
+            self._answered_s = now_s
+        if now_s - self._checked_s >= interval_s:
+            self._check()
+            self._checked_s = time.monotonic()
         if self._backlog and self._free_cids:
             self._submit()
-        if answered:
-            self._answered_s = time.monotonic()
-        if now_s - self._checked_s >= HEALTH_INTERVAL_S:
-            self._checked_s = now_s
-            self._controller.check_health()
         if not self._in_flight:
-            return HEALTH_INTERVAL_S
-        quiet_s, timeout_s = now_s - self._answered_s, self._controller.command_timeout_s
-        if quiet_s > timeout_s:
-            raise self._controller.failure(f"has stopped answering: no read completed in {timeout_s:g} s")
+            return interval_s
+        quiet_s = now_s - self._answered_s
         pause_s = max(self._in_flight_bytes / _PAUSE_BYTES_PER_S, quiet_s / 4, _SHORTEST_PAUSE_S)
         return min(pause_s, _LONGEST_PAUSE_S)
+
+    def _check(self) -> None:
+        self._checks += 1
+        if fault := self._controller.check_health() or self._overdue():
+            self._reset(fault)
+        if self._to_retry:
+            self._retry(self._to_retry)
+            self._to_retry = []
+
+    def _overdue(self) -> str | None:
+        if oldest := next(iter(self._in_flight.values()), None):
+            *_, check, _ = oldest
+            timeout_s = self._controller.io_timeout_s
+            if (self._checks - check - 1) * self._controller.interval_s >= timeout_s:
+                return f"has stopped answering: a read did not complete in {timeout_s:g} s"
+        return None
+
+    def _reset(self, fault: str) -> None:
+        """A command that never completes may still write to its buffer, until the controller is reset."""
+        if any(retries == MOST_RETRIES for *_, retries in self._in_flight.values()):
+            raise self._controller.failure(f"{fault}, and {MOST_RETRIES} retries did not help")
+        try:
+            self._controller.reset()
+        except NtbenchError as error:
+            cause = f"The drive {self._controller.address} {fault}, and resetting it failed. {error.cause}"
+            raise NtbenchError(cause, error.fix) from error
+        self.resets += 1
+        self._to_retry += self._in_flight.values()
+        self._in_flight.clear()
+
+    def _retry(self, commands: list[_Command]) -> None:
+        for transfer, entry, offset, size_bytes, _, retries in commands:
+            self._in_flight[entry[1]] = (transfer, entry, offset, size_bytes, self._checks, retries + 1)
+        self._queue.submit([entry for _, entry, *_ in commands])
+        self.retries += len(commands)
 
     def _submit(self) -> None:
         commands: list[tuple[int, ...]] = []
@@ -117,10 +155,9 @@ class ReadQueue:
                 cid, offset = free_cids.pop(), start + sent_bytes
                 size_bytes = min(limit_bytes, total_bytes - sent_bytes)
                 prp1, prp2 = target.pointers(target_offset + sent_bytes, size_bytes)
-                commands.append(
-                    (OPCODE_READ, cid, nsid, prp1, prp2, offset >> lbads, (size_bytes >> lbads) - 1)
-                )
-                in_flight[cid] = (transfer, offset, size_bytes)
+                entry = (OPCODE_READ, cid, nsid, prp1, prp2, offset >> lbads, (size_bytes >> lbads) - 1)
+                commands.append(entry)
+                in_flight[cid] = (transfer, entry, offset, size_bytes, self._checks, 0)
                 sent_bytes += size_bytes
             self._in_flight_bytes += sent_bytes - self._sent_bytes
             if sent_bytes == total_bytes:
@@ -135,8 +172,11 @@ class ReadQueue:
             cid = dword3 & CQE_CID
             if cid not in self._in_flight:
                 raise self._controller.failure("completed a command that it was not given")
-            transfer, offset, size_bytes = self._in_flight.pop(cid)
+            transfer, _, offset, size_bytes, _, retries = command = self._in_flight.pop(cid)
             if status := dword3 >> CQE_STATUS_SHIFT:
+                if retries < MOST_RETRIES and not status & STATUS_DNR:
+                    self._to_retry.append(command)
+                    continue
                 address = self._controller.address
                 raise NtbenchError(
                     f"The drive {address} could not read byte {offset}: {status_text(status)}.",

@@ -2,12 +2,14 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from queue import Empty, SimpleQueue
 
 from ntbench.common.bound_drives import marked_addresses
 from ntbench.common.errors import NtbenchError
 from ntbench.common.progress import Progress, silent
+from ntbench.common.temperature import TemperatureLog
 from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.gguf.tensor import Extent
 from ntbench.engine.models.model import Model
@@ -15,6 +17,7 @@ from ntbench.engine.sources.base import Read, Source
 from ntbench.engine.sources.nvme.drives import BoundDrives, NamespaceReader
 from ntbench.engine.sources.nvme.prp import DmaTarget
 from ntbench.engine.sources.nvme.reads import Transfer
+from ntbench.engine.sources.nvme.thermometer import Thermometer
 from ntbench.engine.staging.catalog import StagedModel
 from ntbench.engine.staging.search import check_fresh
 from ntbench.engine.staging.striping import DriveRange
@@ -35,8 +38,11 @@ class NvmeSource(Source):
     def __init__(self, bound: BoundDrives, staged: StagedModel[NamespaceReader], buffer: HostBuffer) -> None:
         self._bound = bound
         self._staged = staged
-        self._queues = list(dict.fromkeys(namespace.reads for namespace in staged.drives))
+        self._queues = {namespace.controller: namespace.reads for namespace in staged.drives}
         self._target = DmaTarget(bound.container, buffer)
+        for controller in self._queues:  # after the buffer, which has first claim on the memlock limit
+            controller.lend_host_memory()
+        self._thermometers: list[Thermometer] = []
         self._inbox: SimpleQueue[tuple[Transfer, list[DriveRange], int] | None] = SimpleQueue()
         self._pending: deque[Transfer] = deque()
         self._closed = False
@@ -56,7 +62,22 @@ class NvmeSource(Source):
         return read
 
     def counted_bytes(self) -> int:
-        return sum(queue.completed_bytes for queue in self._queues)
+        return sum(queue.completed_bytes for queue in self._queues.values())
+
+    def warnings(self) -> Iterator[str]:
+        for controller, queue in self._queues.items():
+            drive = controller.identity.mn
+            if problem := controller.host_memory_problem:
+                yield f"No Host Memory Buffer: {drive} asks for one, and may be slower without it. {problem}"
+            if queue.retries or queue.resets:
+                yield (
+                    f"Drive errors: {drive} failed or stalled, which cost time (reads retried: "
+                    f"{queue.retries}, resets: {queue.resets}). Check its seating and cooling."
+                )
+
+    def watch_temperature(self) -> list[TemperatureLog]:
+        self._thermometers = self._thermometers or [Thermometer(controller) for controller in self._queues]
+        return [thermometer.log for thermometer in self._thermometers]
 
     def close(self) -> None:
         self._closed = True
@@ -84,7 +105,9 @@ class NvmeSource(Source):
         """Poll until `close`. Between polls, sleep without the GIL until a read starts or a poll is due."""
         namespaces = self._staged.drives
         while True:
-            pause_s = min(queue.poll() for queue in self._queues)
+            pause_s = min(queue.poll() for queue in self._queues.values())
+            for thermometer in self._thermometers:
+                thermometer.poll()
             while self._pending and not self._pending[0].missing_bytes:
                 self._pending.popleft()
             with suppress(Empty):

@@ -157,7 +157,9 @@ class Container:
             request = _DMA_MAP.pack(_DMA_MAP.size, flags, buffer.address, iova, buffer.size_bytes)
             fcntl.ioctl(self._descriptor, VFIO_IOMMU_MAP_DMA, request)
         except OSError as error:
-            raise self._mapping_error(error) from error
+            failure = self._mapping_error(error)
+            self._buffers.pop()
+            raise failure from error
         return iova
 
     def _mapping_error(self, error: OSError) -> UnavailableError:

@@ -91,7 +91,7 @@ def _machine(sample: Sample) -> Iterator[str]:
 def _sensors(sample: Sample, recorder: Recorder) -> Iterator[str]:
     if causes := {cause for reading in recorder.during(sample) for cause in reading.gpu.slowdowns}:
         yield f"GPU throttling: it was slowed by {' and '.join(sorted(causes))}. Check cooling and power."
-    if limit := recorder.drive_limit_c():
+    if limit := recorder.drive_limit_c(sample):
         yield f"Drive throttling: it reached its warning temperature of {limit:.0f} °C. Give it a heat sink."
 
 

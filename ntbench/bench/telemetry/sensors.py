@@ -13,6 +13,7 @@ import psutil
 
 from ntbench.bench.telemetry.nvml import GpuReading, GpuSensors
 from ntbench.bench.workers.repeat import Sample
+from ntbench.common.temperature import TEMPERATURE_PERIOD_S, TemperatureLog
 from ntbench.reports.result import DriveRecord, Telemetry
 
 _PERIOD_S = 0.24
@@ -25,7 +26,6 @@ class Reading:
     time_s: float
     cpu_s: float
     read_bytes: int | None
-    drive_temperature_c: float | None
     gpu: GpuReading
 
 
@@ -38,7 +38,8 @@ class Recorder:
         self.drives = drives
         self.readings: list[Reading] = []
         self._gpu = gpu
-        self._thermometers = thermometers
+        self._logs = {path: TemperatureLog(_celsius(path.with_name("temp1_max"))) for path in thermometers}
+        self._temperature_due_s = 0.0
         self._task = ""
 
     def __call__(self, worker: psutil.Process, task: str) -> None:
@@ -48,7 +49,12 @@ class Recorder:
         self._task = task
         gpu = self._gpu.read() if self._gpu else GpuReading()
         cpu_s = sum(worker.cpu_times()[:2])
-        self.readings.append(Reading(now_s, cpu_s, _read_bytes(worker), _hottest(self._thermometers), gpu))
+        self.readings.append(Reading(now_s, cpu_s, _read_bytes(worker), gpu))
+        if now_s >= self._temperature_due_s:
+            self._temperature_due_s = now_s + TEMPERATURE_PERIOD_S
+            for path, log in self._logs.items():
+                if (celsius := _celsius(path)) is not None:
+                    log.readings.append((now_s, celsius))
 
     def during(self, sample: Sample) -> list[Reading]:
         start_s, end_s = sample.window_s
@@ -69,11 +75,12 @@ class Recorder:
         links = [reading.gpu.link for reading in self.readings if reading.gpu.link]
         return "PCIe {}.0 x{}".format(*max(links)) if links else None
 
-    def drive_limit_c(self) -> float | None:
+    def drive_limit_c(self, sample: Sample) -> float | None:
         """The warning temperature, if a drive reached it."""
-        limit = _hottest(path.with_name("temp1_max") for path in self._thermometers)
-        reached = limit and any((reading.drive_temperature_c or 0) >= limit for reading in self.readings)
-        return limit if reached else None
+        return next((log.warning_c for log in self._temperatures(sample) if log.overheated), None)
+
+    def _temperatures(self, sample: Sample) -> list[TemperatureLog]:
+        return [*self._logs.values(), *sample.temperatures]
 
     def series(self, sample: Sample, most: int, *, kernel_sees_drive: bool) -> Telemetry | None:
         spaced = self.readings[:1]
@@ -97,7 +104,7 @@ class Recorder:
             gpu_clock_mhz=levels(lambda reading: reading.gpu.clock_mhz),
             gpu_temperature_c=levels(lambda reading: reading.gpu.temperature_c),
             vram_used_bytes=levels(lambda reading: reading.gpu.used_bytes),
-            drive_temperature_c=levels(lambda reading: reading.drive_temperature_c),
+            drive_temperature_c=levels(lambda reading: _hottest(self._temperatures(sample), reading.time_s)),
             cpu_cores_busy=slopes(lambda reading: reading.cpu_s),
             drive_bytes_per_s=slopes(
                 lambda reading: (
@@ -129,9 +136,11 @@ def _read_bytes(worker: psutil.Process) -> int | None:
     return None
 
 
-def _hottest(paths: Iterable[Path]) -> float | None:
-    degrees = []
-    for path in paths:
-        with suppress(OSError, ValueError):
-            degrees.append(int(path.read_text()) / 1000)
-    return max(degrees, default=None)
+def _celsius(path: Path) -> float | None:
+    with suppress(OSError, ValueError):
+        return int(path.read_text()) / 1000
+    return None
+
+
+def _hottest(logs: Iterable[TemperatureLog], time_s: float) -> float | None:
+    return max(filter(None, (log.celsius_at(time_s) for log in logs)), default=None)

@@ -5,7 +5,7 @@ import resource
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ntbench.bench.workers.disturbance import Disturbance, watch_machine
 from ntbench.common.errors import InputError
 from ntbench.common.files import changed_error
 from ntbench.common.progress import Progress
+from ntbench.common.temperature import TemperatureLog
 from ntbench.engine.llm import LLM, Span
 from ntbench.engine.models import Model, open_model
 from ntbench.engine.planning import Bandwidths, Plan
@@ -63,6 +64,7 @@ class Sample:
     peak_rss_bytes: int
     vram_bytes: int | None
     warnings: tuple[str, ...] = ()  # the engine's
+    temperatures: tuple[TemperatureLog, ...] = ()  # of the drives that our own driver has
 
     @property
     def token_ids(self) -> list[int]:
@@ -101,9 +103,11 @@ class Repeat:
         model = self.model.open()
         header_s = time.perf_counter() - began_s
         with LLM(model, self.settings, bandwidths=self.bandwidths, progress=progress) as llm:
+            temperatures = tuple(llm.engine.watch_drive_temperature())
             slow = self._warm_up(llm, progress)
             llm.engine.sequence.truncate(0)  # or the timed prefill would reuse the warm-up's
-            return self._measure(llm, header_s + llm.load_s, slow, progress)
+            sample = self._measure(llm, header_s + llm.load_s, slow, progress)
+        return replace(sample, temperatures=temperatures)
 
     def _generate(self, llm: LLM) -> Generator[list[int], None, None]:
         return llm.passes(self.prompt_ids, None, ignore_stop=True)

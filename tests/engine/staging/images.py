@@ -2,10 +2,13 @@
 
 import os
 import random
+import tarfile
 from contextlib import ExitStack
+from pathlib import Path
 
 from ntbench.common.sizes import MIB
 from ntbench.engine.gguf.tensor import Extent
+from ntbench.engine.models import open_model
 from ntbench.engine.sources.base import room_for
 from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.catalog import staged_models
@@ -30,6 +33,14 @@ class Images(ExitStack):
         self.callback(os.close, descriptor)
         os.ftruncate(descriptor, size_bytes)
         return Image(str(self._folder / name), descriptor, block_bytes)
+
+
+def frozen_sample(folder):
+    """A model, and what layout version 1 wrote to each of its two drives, by their block sizes."""
+    with tarfile.open(Path(__file__).with_name("layout-v1.tar.xz")) as sample:
+        (folder / "model.gguf").write_bytes(sample.extractfile("model.gguf").read())
+        contents = {size: sample.extractfile(f"blocks-{size}.img").read() for size in (4096, 512)}
+    return open_model(folder / "model.gguf"), contents
 
 
 def models_on(*devices):

@@ -1,25 +1,18 @@
 """A model as version 1 of the layout striped it over two drives. Never write this sample again."""
 
 import os
-import tarfile
-from pathlib import Path
 
 from ntbench.common.progress import silent
-from ntbench.engine.models.loader import open_model
 from ntbench.engine.staging.search import Survey, check_fresh
 from ntbench.engine.staging.verifier import damaged_spares, damaged_tensors
 from ntbench.engine.staging.volume import read_volume
-from tests.engine.staging.images import some_extents
+from tests.engine.staging.images import frozen_sample, some_extents
 
 
 def test_drives_of_version_1_still_serve_their_model(images, tmp_path):
-    with tarfile.open(Path(__file__).with_name("layout-v1.tar.xz")) as sample:
-        files = {member.name: sample.extractfile(member).read() for member in sample}
-    (tmp_path / "model.gguf").write_bytes(files["model.gguf"])
-    model = open_model(tmp_path / "model.gguf")
+    model, contents = frozen_sample(tmp_path)
     volumes = []
-    for block_bytes in 4096, 512:
-        content = files[f"blocks-{block_bytes}.img"]
+    for block_bytes, content in contents.items():
         device = images.new(str(block_bytes), len(content), block_bytes)
         os.pwrite(device.descriptor, content, 0)
         volumes.append(read_volume(device))
@@ -33,5 +26,5 @@ def test_drives_of_version_1_still_serve_their_model(images, tmp_path):
         pages = b"".join(staged.drives[run.drive].read(run.offset, run.size_bytes) for run in runs)
         assert (
             pages[lead_bytes:][: extent.size_bytes]
-            == files["model.gguf"][extent.offset :][: extent.size_bytes]
+            == model.paths[0].read_bytes()[extent.offset :][: extent.size_bytes]
         )

@@ -1,4 +1,5 @@
 import gc
+import os
 import time
 import weakref
 from contextlib import closing
@@ -9,53 +10,13 @@ from ntbench.common.errors import NtbenchError, UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.tensor import Extent
-from ntbench.engine.models import open_model
 from ntbench.engine.sources.inventory import describe_drives
-from ntbench.engine.sources.nvme import drives, source
-from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.drives import BoundDrives
 from ntbench.engine.sources.nvme.source import open_nvme
-from ntbench.engine.staging import writer
 from ntbench.engine.staging.catalog import staged_models
 from ntbench.engine.staging.verifier import damaged_tensors
 from ntbench.engine.staging.volume import DATA_START
-from tests.engine.sources.nvme.simulator import Iommu, SimulatedDrive
-from tests.engine.staging.images import POISON, Images, check_reads, flip_bit, some_extents
-from tests.models import tiny_model
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Its embedding table is longer than the longest command."""
-    return open_model(
-        tiny_model(tmp_path_factory.mktemp("models") / "m.gguf", layers=1, vocabulary=4500, tied=True)
-    )
-
-
-@pytest.fixture
-def bind(model, tmp_path, monkeypatch):
-    """Stages the model over simulated drives, each given by its properties, and binds them."""
-    bound = {}
-    monkeypatch.setattr(drives, "Container", lambda: Iommu(bound))
-    monkeypatch.setattr(source, "marked_addresses", lambda: sorted(bound))
-    monkeypatch.setattr(writer, "measure_bandwidths", lambda volumes, _: [2.0, 1.0])
-
-    def bind(*properties, staged=True):
-        new = []
-        for options in map(dict, properties):
-            address = f"ffff:{len(bound):02x}:00.0"
-            image = images.new(address, 16 * MIB, options.pop("block_bytes", 512))
-            bound[address] = SimulatedDrive(address, image, **options)
-            new.append(bound[address])
-        if staged:
-            writer.stage_model(model, [drive.image for drive in new], [drive.image for drive in new])
-        return new
-
-    with Images(tmp_path) as images:
-        yield bind
-    for drive in bound.values():
-        assert drive.faults == []
-        assert drive.iommu is None, "the drive was never released"
+from tests.engine.staging.images import POISON, check_reads, flip_bit, frozen_sample, some_extents
 
 
 def first_matrix(model):
@@ -129,33 +90,6 @@ def test_a_read_that_would_leave_the_buffer_is_never_sent(bind, model):
                 nvme.start(first_matrix(model), offset)
 
 
-@pytest.mark.parametrize(
-    ("mishap", "message"),
-    [
-        ({"bad_bytes": range(DATA_START + 9000, DATA_START + 9001)}, "Unrecovered Read Error"),
-        ({"stalled": True}, "stopped answering"),
-        ({"stalled": True, "fatal": True}, "fatal error"),
-        ({"removed": True}, "has been removed"),
-        ({"stalled": True, "wanted_back": True}, "being removed or unbound"),
-    ],
-)
-def test_a_mishap_fails_every_read_after_dma_has_stopped(bind, model, monkeypatch, mishap, message):
-    failing, sound = bind({}, {})
-    monkeypatch.setattr(Controller, "command_timeout_s", 0.3 if "answering" in message else 30)
-    with open_nvme(model, HostBuffer(MIB)) as nvme:
-        healthy = {name: getattr(failing, name) for name in mishap}
-        vars(failing).update(mishap)
-        for _ in range(2):
-            with pytest.raises(NtbenchError, match=f"{failing.address}.*{message}"):
-                nvme.start(first_matrix(model), 0).wait()
-            assert failing.iommu is sound.iommu is None
-    assert sound.clean_shutdowns == 1
-    vars(failing).update(healthy)
-    buffer = HostBuffer(3 * MIB)
-    with open_nvme(model, buffer) as nvme:
-        check_reads(nvme, buffer, model, [first_matrix(model)])
-
-
 def test_closing_cancels_reads_in_flight_and_nothing_lands_afterwards(bind, model):
     [drive] = bind({})
     buffer = HostBuffer(MIB)
@@ -187,7 +121,7 @@ def test_the_buffer_outlives_its_owner_until_the_drive_has_stopped(bind, model):
     [
         ({"metadata_bytes": 8}, "8 bytes of metadata"),
         ({"mpsmin": 1}, "4 KiB memory pages"),
-        ({"becomes_ready": False}, r"did not become ready within 0\.5 s"),
+        ({"ready_after_s": 99}, r"did not become ready within 0\.5 s"),
         ({"fatal": True}, "fatal error"),
         ({"removed": True}, "has been removed"),
     ],
@@ -224,6 +158,16 @@ def test_a_description_has_no_serial_number_and_no_control_character(bind, model
     [drive] = bind({})
     [description] = describe_drives(model, "nvme")
     assert (description.model_name, description.pci_address) == ("Simulated  drive", drive.address)
+
+
+def test_drives_of_layout_version_1_are_read(bind, tmp_path):
+    model, contents = frozen_sample(tmp_path)
+    for drive in bind({"block_bytes": 4096}, {"block_bytes": 512}, staged=False):
+        os.pwrite(drive.image.descriptor, contents[drive.image.block_bytes], 0)
+        drive.image.size_bytes = len(contents[drive.image.block_bytes])
+    buffer = HostBuffer(MIB)
+    with open_nvme(model, buffer) as nvme:
+        check_reads(nvme, buffer, model, some_extents(model, 20))
 
 
 def test_a_bound_drive_is_verified_through_our_own_driver(bind, model):
