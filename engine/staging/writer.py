@@ -24,12 +24,17 @@ from ntbench.engine.staging.verifier import damaged_tensors
 from ntbench.engine.staging.volume import DATA_START, StagedVolume, commit, create_volume, mend, read_volume
 
 
+def staged_bytes(model: Model) -> int:
+    """What the model takes on its drives, with the padding of its tensors."""
+    return stream_positions(staging_order(model))[-1]
+
+
 def stage_model(
     model: Model, devices: Sequence[BlockDevice], fresh: Collection[BlockDevice], progress: Progress = silent
 ) -> StagedModel[BlockDevice]:
     """Write the model, in place of an earlier copy. The `fresh` devices lose all that they hold."""
     check_room(model, devices, fresh)
-    stamp, stream_bytes = files_stamp(model), stream_positions(staging_order(model))[-1]
+    stamp, stream_bytes = files_stamp(model), staged_bytes(model)
     volumes = []
     for device in devices:
         volumes.append(create_volume(device) if device in fresh else mend(_staged_volume(device)))
@@ -65,12 +70,12 @@ def stage_model(
     return staged
 
 
-def remove_named(devices: Sequence[BlockDevice], wanted: str, confirm: Callable[[str], None]) -> str:
-    """Remove the model that `wanted` names, and return its title. `confirm` gets it first, and may raise."""
+def remove_named(devices: Sequence[BlockDevice], wanted: str, confirm: Callable[[str], bool]) -> str:
+    """Remove the model that `wanted` names, if `confirm` accepts its title. Return that title."""
     volumes = [_staged_volume(device) for device in devices]
     staging = choose_staging([staged.staging for staged in staged_models(volumes)], wanted)
-    confirm(staging.title)
-    remove_model(volumes, staging.fingerprint)
+    if confirm(staging.title):
+        remove_model(volumes, staging.fingerprint)
     return staging.title
 
 
@@ -98,7 +103,7 @@ def _no_room(names: str, needed_bytes: int, room_bytes: int) -> InputError:
 
 def check_room(model: Model, devices: Sequence[BlockDevice], fresh: Collection[BlockDevice]) -> None:
     """Refuse drives that are too small or have an unsupported block size. Writes nothing."""
-    stream_bytes, rooms_bytes = stream_positions(staging_order(model))[-1], []
+    stream_bytes, rooms_bytes = staged_bytes(model), []
     for device in devices:
         if device.block_bytes > PAGE_BYTES:
             raise RefusedError(

@@ -23,7 +23,7 @@ from ntbench.hostprep.changes.programs import run_program, settle_udev
 from ntbench.hostprep.changes.rollback import explained, rollback_on_failure
 from ntbench.hostprep.changes.user import plain_user
 from ntbench.hostprep.drives import journal
-from ntbench.hostprep.drives.claim import Claim, hold
+from ntbench.hostprep.drives.claim import BINDING, Claim, hold
 from ntbench.hostprep.drives.guards import is_bound
 from ntbench.hostprep.drives.inventory import Drive, aliases, find_drive, formerly_named, read_drive, the_only
 from ntbench.hostprep.drives.journal import Binding
@@ -31,6 +31,8 @@ from ntbench.hostprep.host import pci
 from ntbench.hostprep.host.view import LiveHost
 
 _START_TIMEOUT_S = 60
+_POWER_CONTROL = "power/control"
+_D3COLD_ALLOWED = "d3cold_allowed"
 _DMESG = "`sudo dmesg | tail` may give the reason."
 _explained = partial(explained, "the drive", _DMESG, RefusedError)
 
@@ -47,6 +49,23 @@ def _set_override(root: Path, address: str, driver: str) -> None:
     _write(root, f"{pci.DEVICES}/{address}/driver_override", driver)
     if pci.driver_override(LiveHost(root), address) != driver:
         raise NtbenchError(f"The driver_override of {address} did not take its new value.", _DMESG)
+
+
+def _power_setting(root: Path, address: str, name: str) -> str | None:
+    text = LiveHost(root).read(f"{pci.DEVICES}/{address}/{name}")
+    return text and text.strip()
+
+
+def _set_power(root: Path, address: str, name: str, value: str | None) -> None:
+    if value and _power_setting(root, address, name) not in (value, None):
+        _write(root, f"{pci.DEVICES}/{address}/{name}", value)
+        if _power_setting(root, address, name) != value:
+            raise NtbenchError(f"The {name} of {address} did not take its new value.", _DMESG)
+
+
+def _keep_awake(root: Path, address: str) -> None:
+    """vfio-pci's probe lets an idle device fall to D3, from which some drives never return."""
+    _set_power(root, address, _POWER_CONTROL, "on")
 
 
 def _expect_driver(root: Path, address: str, wanted: str | None) -> None:
@@ -112,6 +131,7 @@ def _restore(root: Path, binding: Binding) -> Drive:
     if pci.driver(LiveHost(root), address) == "vfio-pci":
         with _unused_group(root, binding):
             _detach(root, address, "vfio-pci")
+    _set_power(root, address, _D3COLD_ALLOWED, binding.earlier_d3cold_allowed)
     if pci.driver_override(LiveHost(root), address) == "vfio-pci":
         _set_override(root, address, binding.earlier_override)
     if pci.driver(LiveHost(root), address) is None:
@@ -119,6 +139,7 @@ def _restore(root: Path, binding: Binding) -> Drive:
         _write(root, f"/sys/bus/pci/drivers/{binding.earlier_driver}/bind", address)
     _expect_driver(root, address, binding.earlier_driver)
     drive = _await_namespaces(root, binding)
+    _set_power(root, address, _POWER_CONTROL, binding.earlier_power_control)
     settle_udev(root)
     remove_file(bound_drives.mark_path(address, root))
     remove_file(root / journal.group_flag(binding.iommu_group)[1:])
@@ -135,6 +156,8 @@ def plan_binding(drive: Drive, root: Path = Path("/")) -> Binding:
             earlier_driver=str(drive.driver),
             earlier_override=pci.driver_override(host, drive.address),
             user_id=user.uid if user else None,
+            earlier_power_control=_power_setting(root, drive.address, _POWER_CONTROL),
+            earlier_d3cold_allowed=_power_setting(root, drive.address, _D3COLD_ALLOWED),
         )  # fmt: skip
 
 
@@ -143,9 +166,12 @@ def _take_over(root: Path, held: Claim, binding: Binding) -> None:
     write_file(root / journal.path_of(address)[1:], records.dump(binding, version=journal.FORMAT_VERSION))
     write_file(root / journal.group_flag(binding.iommu_group)[1:], "")
     _set_override(root, address, "vfio-pci")
+    # The drive may sleep between the probe and `_keep_awake`. At least it keeps its power then.
+    _set_power(root, address, _D3COLD_ALLOWED, "0")
     _detach(root, address, binding.earlier_driver)
     held.release()
     _write(root, "/sys/bus/pci/drivers_probe", address)  # succeeds even when the probe fails
+    _keep_awake(root, address)
     _expect_driver(root, address, "vfio-pci")
     _hand_over(root, binding)
 
@@ -164,10 +190,11 @@ def bind(device: str, confirm: Callable[[Drive], None], root: Path = Path("/")) 
         host = LiveHost(root)
         drive = read_drive(host, address)
         if is_bound(drive, host) and (binding := journal.read_binding(host, drive.address)):
+            _keep_awake(root, address)
             if drive.address not in bound_drives.marked_addresses(root):  # killed just before its end
                 _hand_over(root, binding)
             return binding, False
-        with hold(drive, "binding", root) as held:
+        with hold(drive, BINDING, root) as held:
             confirm(drive)
             if missing := [name for name in vfio.MODULES if not (root / "sys/module" / name).exists()]:
                 run_program(root, ("modprobe", "--all", *missing))

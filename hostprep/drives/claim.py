@@ -6,12 +6,22 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ntbench.common.errors import NtbenchError, RefusedError
 from ntbench.hostprep.changes.lock import host_lock
 from ntbench.hostprep.changes.programs import settle_udev
-from ntbench.hostprep.drives.guards import Cause, Refusal, gravest, is_clear, refusals
+from ntbench.hostprep.drives.guards import (
+    BIND_GUARDS,
+    GUARDS,
+    Cause,
+    Guard,
+    Refusal,
+    gravest,
+    is_clear,
+    refusals,
+)
 from ntbench.hostprep.drives.inventory import (
     BLOCK,
     Drive,
@@ -28,40 +38,54 @@ _UDEV_PATIENCE_S = 3
 _MOST_REASONS = 8
 
 
-def _alternatives(drive: Drive, root: Path) -> str:
+@dataclass(frozen=True)
+class Purpose:
+    """What a drive is claimed for."""
+
+    action: str  # completes "Not ... /dev/nvme1n1"
+    guards: tuple[Guard, ...]
+    offer: str = ""  # introduces the other drives that would do
+
+
+BINDING = Purpose("binding", BIND_GUARDS, "Drives that can be bound")
+STAGING = Purpose("staging to", GUARDS, "Drives that can be staged to")
+REMOVING = Purpose("removing from", GUARDS)
+
+
+def _alternatives(purpose: Purpose, drive: Drive, root: Path) -> str:
     host = LiveHost(root)
     with suppress(UnknownError):
         others = [other for other in list_drives(host) if other.address != drive.address]
-        if free := [other.name for other in others if is_clear(other, host)]:
-            return f"Drives that can be bound: {', '.join(free)}. "
+        if free := [other.name for other in others if is_clear(other, host, purpose.guards)]:
+            return f"{purpose.offer}: {', '.join(free)}. "
     return ""
 
 
-def refuse(action: str, drive: Drive, found: list[Refusal], root: Path) -> RefusedError:
+def refuse(purpose: Purpose, drive: Drive, found: list[Refusal], root: Path) -> RefusedError:
     shown = gravest(found)
-    lines = [f"Not {action} {drive.title}: {shown[0].cause.value}."]
+    lines = [f"Not {purpose.action} {drive.title}: {shown[0].cause.value}."]
     lines += [f"  {refusal.seen}" for refusal in shown[:_MOST_REASONS]]
     if len(shown) > _MOST_REASONS:
         lines.append(f"  and {len(shown) - _MOST_REASONS} more")
     fixes = dict.fromkeys(refusal.fix for refusal in shown[:_MOST_REASONS] if refusal.fix)
-    last_line = f"{_alternatives(drive, root)}Nothing was changed."
+    last_line = f"{purpose.offer and _alternatives(purpose, drive, root)}Nothing was changed."
     return RefusedError("\n".join(lines), "\n".join([*fixes, last_line]))
 
 
 class Claim:
     """A drive that passed the guards, and that nothing else can mount or assemble until `release`."""
 
-    def __init__(self, drive: Drive, action: str, erase_serial: str | None, root: Path) -> None:
+    def __init__(self, drive: Drive, purpose: Purpose, erase_serial: str | None, root: Path) -> None:
         self.drive = drive
         self.descriptors: dict[str, int] = {}  # by the namespace's name
         self.foreign_data: tuple[str, ...] = ()  # what `erase_signatures` would destroy, in words
-        self._action = action
+        self._purpose = purpose
         self._erase_serial = erase_serial
         self._root = root
         self._contents: dict[str, Contents] = {}
 
     def _refuse(self, *found: Refusal) -> RefusedError:
-        return refuse(self._action, self.drive, list(found), self._root)
+        return refuse(self._purpose, self.drive, list(found), self._root)
 
     def _hold(self, namespace: NamespaceDevice, writable: bool, host: Host) -> None:
         access = os.O_RDWR if writable else os.O_RDONLY
@@ -101,13 +125,14 @@ class Claim:
         }  # our own O_EXCL does not count
         if read_drive(host, self.drive.address) != self.drive:
             raise self._refuse(Refusal(Cause.UNKNOWN, "it changed while it was being checked", "Try again."))
-        found = refusals(self.drive, host)
+        found = refusals(self.drive, host, self._purpose.guards)
         if found and (self._erase_serial is None or found[0].cause is not Cause.DATA):
             raise self._refuse(*found)
         serial_matches = self.drive.serial and self._erase_serial == self.drive.serial
         if self._erase_serial is not None and not serial_matches:
             raise RefusedError(
-                f"Not {self._action} {self.drive.title}: its serial number is not {self._erase_serial!r}.",
+                f"Not {self._purpose.action} {self.drive.title}: "
+                f"its serial number is not {self._erase_serial!r}.",
                 "Check which drive you mean: `lsblk -d -o NAME,MODEL,SERIAL`. Nothing was changed.",
             )
         self.foreign_data = tuple(refusal.seen for refusal in found)
@@ -136,10 +161,10 @@ class Claim:
 
 @contextmanager
 def hold(
-    drive: Drive, action: str, root: Path, erase_serial: str | None = None, *, writable: bool = False
+    drive: Drive, purpose: Purpose, root: Path, erase_serial: str | None = None, *, writable: bool = False
 ) -> Iterator[Claim]:
     """Like `claim`, for a caller that already has the host lock and the drive."""
-    held = Claim(drive, action, erase_serial, root)
+    held = Claim(drive, purpose, erase_serial, root)
     try:
         held.take(writable)
         yield held
@@ -147,30 +172,30 @@ def hold(
         held.release()
 
 
-def examine(device: str, action: str, root: Path = Path("/")) -> Drive:
+def examine(device: str, purpose: Purpose, root: Path = Path("/")) -> Drive:
     """Run the guards without holding the drive. Without root, this always refuses."""
     host = LiveHost(root)
     drive = find_drive(host, device)
-    if found := refusals(drive, host):
-        raise refuse(action, drive, found, root)
+    if found := refusals(drive, host, purpose.guards):
+        raise refuse(purpose, drive, found, root)
     return drive
 
 
 @contextmanager
 def claim(
     device: str,
+    purpose: Purpose,
     *,
-    action: str,
     erase_serial: str | None = None,
     writable: bool = False,
     root: Path = Path("/"),
 ) -> Iterator[Claim]:
-    """Hold the drive that `device` names, or raise RefusedError. `action` completes "Not ... /dev/nvme1n1".
+    """Hold the drive that `device` names, or raise RefusedError.
 
     With its `erase_serial`, a drive may hold foreign data, if it is idle and nothing boots from it.
     """
     drive = find_drive(LiveHost(root), device)
     with host_lock(root):
         settle_udev(root)
-        with hold(drive, action, root, erase_serial, writable=writable) as held:
+        with hold(drive, purpose, root, erase_serial, writable=writable) as held:
             yield held

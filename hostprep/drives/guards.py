@@ -1,6 +1,6 @@
 """Whether a drive may be taken from the kernel. Each guard is a pure function of the drive and the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -37,13 +37,14 @@ class Refusal:
 
 _SIGNATURE_NAMES = {
     "crypto_LUKS": "a LUKS volume", "LVM2_member": "an LVM volume", "linux_raid_member": "a RAID member",
-    "zfs_member": "a ZFS member", "ntfs": "NTFS", "gpt": "a GPT partition table",
+    "isw_raid_member": "an Intel RAID member", "zfs_member": "a ZFS member",
+    "ntfs": "NTFS", "gpt": "a GPT partition table",
     "dos": "an MBR partition table", "PMBR": "a protective MBR",
 }  # fmt: skip
-_CONTAINERS = ("LVM2_member", "crypto_LUKS", "linux_raid_member", "bcache")
+_CONTAINERS = ("LVM2_member", "crypto_LUKS", "linux_raid_member", "isw_raid_member", "bcache")
 # udev briefly opens a drive, read-only, after every change.
 _UDEV_PROGRAMS = ("systemd-udevd", "(udev-worker)")
-_KERNEL_DIRECT = "The direct source needs no binding."
+_KERNEL_DIRECT = "`stage` and the staged source need no binding."
 _ERASE = "If none of it is needed, `sudo ntbench stage MODEL {} --erase SERIAL` destroys it."
 
 
@@ -88,6 +89,9 @@ def not_isolated(drive: Drive, host: Host) -> Iterator[Refusal]:
     elif mates := pci.group_mates(host, drive.address):
         fix = f"Move the drive to a slot that is wired to the CPU. {_KERNEL_DIRECT}"
         yield Refusal(Cause.UNFIT, f"it shares its IOMMU group with {', '.join(mates)}", fix)
+
+
+def virtual_functions(drive: Drive, host: Host) -> Iterator[Refusal]:
     if host.hint(f"{pci.DEVICES}/{drive.address}/sriov_numvfs") not in ("", "0"):
         yield Refusal(Cause.IN_USE, "it has SR-IOV virtual functions, which would go with it")
 
@@ -185,9 +189,10 @@ def foreign_bytes(drive: Drive, host: Host) -> Iterator[Refusal]:
 
 Guard = Callable[[Drive, Host], Iterator[Refusal]]
 GUARDS: tuple[Guard, ...] = (
-    partial_view, not_with_the_kernel, not_isolated, in_use, held_open,
+    partial_view, not_with_the_kernel, virtual_functions, in_use, held_open,
     named_in_configuration, may_hide_what_is_named, efi_partition, foreign_signatures, foreign_bytes,
 )  # fmt: skip
+BIND_GUARDS = (not_isolated, *GUARDS)  # `stage` writes through the kernel, and so needs no IOMMU
 
 
 def _cannot_tell(error: UnknownError, host: Host) -> Refusal:
@@ -197,10 +202,10 @@ def _cannot_tell(error: UnknownError, host: Host) -> Refusal:
     return Refusal(Cause.UNKNOWN, str(error))
 
 
-def refusals(drive: Drive, host: Host) -> list[Refusal]:
+def refusals(drive: Drive, host: Host, guards: Sequence[Guard] = BIND_GUARDS) -> list[Refusal]:
     """Every reason not to take the drive, most serious first."""
     found = []
-    for guard in GUARDS:
+    for guard in guards:
         try:
             for refusal in guard(drive, host):
                 found.append(refusal)  # what came before an error still counts
@@ -210,10 +215,10 @@ def refusals(drive: Drive, host: Host) -> list[Refusal]:
     return sorted(dict.fromkeys(clean), key=lambda refusal: list(Cause).index(refusal.cause))
 
 
-def is_clear(drive: Drive, host: Host) -> bool:
+def is_clear(drive: Drive, host: Host, guards: Sequence[Guard]) -> bool:
     """Like `not refusals(...)`, but stops at the first refusal, so that a drive in use is never read."""
     try:
-        return not any(refusal for guard in GUARDS for refusal in guard(drive, host))
+        return not any(refusal for guard in guards for refusal in guard(drive, host))
     except UnknownError:
         return False
 

@@ -9,7 +9,7 @@ from ntbench.hostprep.host.facts import UnknownError
 from ntbench.hostprep.host.view import Host
 
 FOLDER = "/run/ntbench"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Binding:
     earlier_driver: str
     earlier_override: str
     user_id: int | None  # who gets the group's device node
+    # From version 2 on. None: the kernel has no such setting, or `bind` did not record it.
+    earlier_power_control: str | None = None
+    earlier_d3cold_allowed: str | None = None
 
 
 def path_of(address: str) -> str:

@@ -18,6 +18,7 @@ from ntbench.hostprep.setup.boot.loaders import BootPlan, Refresh, find_loader
 MODULES_FILE = "/etc/modules-load.d/ntbench.conf"
 LIMITS_FILE = "/etc/security/limits.d/90-ntbench.conf"
 RULES_FILE = "/etc/udev/rules.d/70-ntbench.rules"
+SETFACL = "/usr/bin/setfacl"
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ def _limits(user: User) -> str:
 
 
 def _rules(user: User) -> str:
+    """They grant an ACL, because systemd 258 drops any rule whose OWNER is not a system user."""
+
+    def grant(access: str) -> str:
+        return f'ACTION!="remove", RUN+="{SETFACL} -m user:{user.uid}:{access} $devnode"\n'
+
     return (
         "# Only the groups that `ntbench bind` made, not those of virtual machines.\n"
-        f'SUBSYSTEM=="vfio", TEST=="{journal.group_flag("%k")}", OWNER="{user.uid}"\n'
+        f'SUBSYSTEM=="vfio", TEST=="{journal.group_flag("%k")}", {grant("rw")}'
         "# The partition that `ntbench stage` made, for reading.\n"
-        f'SUBSYSTEM=="block", ENV{{ID_PART_ENTRY_TYPE}}=="{PARTITION_TYPE}", '
-        f'OWNER="{user.uid}", MODE="0460"\n'
+        f'SUBSYSTEM=="block", ENV{{ID_PART_ENTRY_TYPE}}=="{PARTITION_TYPE}", {grant("r")}'
     )
 
 
@@ -64,6 +69,11 @@ def plan_setup(host: LiveHost, user: User | None) -> SetupPlan:
         boot, notes = _boot_plan(host)
         if user:
             files |= {LIMITS_FILE: _limits(user), RULES_FILE: _rules(user)}
+            if not host.exists(SETFACL):
+                notes.append(
+                    f"Install the package acl: the udev rules need {SETFACL}. "
+                    "Until then, --source staged needs sudo."
+                )
         else:
             notes.append(
                 "No user gets access to bound drives, since root itself ran this. Use sudo for that."

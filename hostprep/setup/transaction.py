@@ -20,10 +20,11 @@ from ntbench.hostprep.changes.rollback import explained, rollback_on_failure
 from ntbench.hostprep.changes.user import User
 from ntbench.hostprep.host.cmdline import split_arguments
 from ntbench.hostprep.host.facts import UnknownError
+from ntbench.hostprep.host.probes import grub
 from ntbench.hostprep.host.view import LiveHost
 from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, rewrite
 from ntbench.hostprep.setup.boot.edits import Edit
-from ntbench.hostprep.setup.boot.loaders import Refresh
+from ntbench.hostprep.setup.boot.loaders import KERNEL_CMDLINE, Refresh
 from ntbench.hostprep.setup.plan import SetupPlan, plan_setup
 
 JOURNAL = "/var/lib/ntbench/setup.json"
@@ -115,6 +116,11 @@ class _Transaction:
                 f"No entry of the new {menu} has the arguments.", "Look at the scripts in /etc/grub.d."
             )
 
+    def _touch_cmdline(self, edits: tuple[Edit, ...]) -> None:
+        """Fedora's next kernel update regenerates this file if it is older than GRUB's settings."""
+        if any(edit.path == grub.DEFAULTS for edit in edits) and self.path(KERNEL_CMDLINE).exists():
+            os.utime(self.path(KERNEL_CMDLINE))
+
     def apply(self, plan: SetupPlan) -> None:
         earlier, current = self.rounds, self._begin(plan)
         self.save(*earlier, current)
@@ -122,6 +128,7 @@ class _Transaction:
             if self.read(edit.path) != edit.before:
                 raise UnknownError(f"something else has just changed {edit.path}")
             self.put(edit.path, edit.after)
+        self._touch_cmdline(plan.edits)
         if plan.refresh:
             self._run(plan.refresh)
             if plan.refresh.output:
@@ -153,6 +160,7 @@ class _Transaction:
                 self.put(edit.path, edit.reverted(self.read(edit.path)))
             except UnknownError as error:
                 problems.append(f"{edit.path} was left as it is: {error}.")
+        self._touch_cmdline(edits)
         return problems
 
     def _can_restore_menu(self, last: Round, menu: str) -> bool:

@@ -17,16 +17,17 @@ _CONSEQUENCE = "The kernel loses this drive until `ntbench unbind` or a reboot. 
 
 def _show_plan(device: str) -> None:
     from ntbench.hostprep.bind.binding import plan_binding
-    from ntbench.hostprep.drives.claim import examine
+    from ntbench.hostprep.drives.claim import BINDING, examine
     from ntbench.hostprep.drives.journal import path_of
 
-    drive = examine(device, "binding")
+    drive = examine(device, BINDING)
     binding = plan_binding(drive)
     steps = [
         "load vfio-pci and vfio_iommu_type1",
         f"write the journal {path_of(drive.address)}",
         f"set the driver_override of {drive.address} to vfio-pci",
         f"move it from {binding.earlier_driver} to vfio-pci, and check that VFIO can use it",
+        "keep it from sleeping while it is bound",
     ]
     if binding.user_id is not None:
         steps.append(f"give /dev/vfio/{binding.iommu_group} to user {binding.user_id}")

@@ -11,6 +11,7 @@ SHA256 = {
     "profiles/samples/version1.yaml": "2a95f76233b33cadac7de54a3070114f7581ff8608be95dbffb8671d92037b7f",
     "engine/staging/layout-v1.tar.xz": "f64285ce9c9251194ea9ebee159cb4ce7a802106cad375baa21052d2b8352203",
     "hostprep/samples/bind-v1.json": "65bf6e5cb4ff4187be17aee33259b6e5c788b204e9e81e6524bc9ec72793ebe1",
+    "hostprep/samples/bind-v2.json": "1e2dda705d27901359130b77e6a177b39690a92afc9d32583d05501e25d7e8c0",
     "hostprep/samples/setup-v1.json": "5f3f95537bcf91ddf47d6c451081278376116cf80bee75a1fe719a03d8565d1d",
     "hostprep/samples/snapshot-v1.json": "0191d378cb5ed2b30e7a75b7c51d4893008dccffdec85df2e3b5c4b4ab5ed734",
 }

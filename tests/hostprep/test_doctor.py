@@ -148,16 +148,17 @@ def test_knows_which_drivers_need_ntransformers_patch(tree, kernel, driver, met)
     assert next(r.met for r in diagnose(tree.host()).ntransformer if "follow_pfn" in r.wants) is met
 
 
-def test_lists_a_bound_drive_from_the_frozen_journal_and_not_from_a_newer_one(tree):
+@pytest.mark.parametrize("version", [1, 2])
+def test_lists_a_bound_drive_from_the_frozen_journal_and_not_from_a_newer_one(tree, version):
     address = "0000:02:00.0"
     tree.pci(address, "0x010802", driver="vfio-pci")
-    sample = (Path(__file__).with_name("samples") / "bind-v1.json").read_text()
+    sample = (Path(__file__).with_name("samples") / f"bind-v{version}.json").read_text()
     tree.write(f"/run/ntbench/bind-{address}.json", sample)
     drive = diagnose(tree.host()).drives[0]
     assert (drive.verdict, drive.title) == ("bound", f"{address} (Samsung SSD 990 PRO 2TB, 2 TB)")
     assert "cut short" in diagnose(tree.host()).sources[-1].note
-    tree.write(f"/run/ntbench/bind-{address}.json", sample.replace('version": 1', 'version": 2'))
-    assert "format version 2" in diagnose(tree.host()).drives[0].reasons[0]
+    tree.write(f"/run/ntbench/bind-{address}.json", sample.replace(f'version": {version}', 'version": 3'))
+    assert "format version 3" in diagnose(tree.host()).drives[0].reasons[0]
 
 
 def test_describes_the_drives_beneath_an_array_without_serial_numbers(tmp_path):

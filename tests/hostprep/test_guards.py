@@ -1,10 +1,13 @@
 """The cases that the guest's kernel cannot build. Each is judged live and again from its snapshot."""
 
+import shutil
+
 import pytest
 
 from ntbench.common.errors import InputError, RefusedError
 from ntbench.hostprep.doctor.diagnosis import diagnose
 from ntbench.hostprep.doctor.snapshot import load_snapshot, save_snapshot
+from ntbench.hostprep.drives.claim import BINDING, STAGING
 from ntbench.hostprep.drives.guards import Cause, refusals
 from ntbench.hostprep.drives.inventory import find_drive
 from ntbench.hostprep.host.facts import Contents, Opener, PartitionContents, Signature, UnknownError
@@ -30,7 +33,7 @@ def judge(tree):
 
 def gravest_cause(tree):
     """`stage --erase` goes on only if this is `Cause.DATA`."""
-    return refusals(find_drive(host := tree.host(), "/dev/nvme0n1"), host)[0].cause
+    return refusals(find_drive(host := tree.host(), "/dev/nvme0n1"), host, STAGING.guards)[0].cause
 
 
 def test_allows_a_blank_drive_and_never_calls_it_empty(tree):
@@ -60,9 +63,53 @@ def test_an_exported_zfs_pool_is_only_data(tree):
     assert 'it holds data\nnvme0n1p1 holds a ZFS member "backup"' in judge(tree)
 
 
-def test_refuses_a_drive_behind_intel_vmd(tree):
+def behind_vmd(tree):
     tree.pci("0000:00:0e.0", "0x010400", driver="vmd")
-    address = tree.drive(address="10000:e1:00.0", above=("0000:00:0e.0", "pci10000:e0", "10000:e0:06.0"))
+    return tree.drive(address="10000:e1:00.0", above=("0000:00:0e.0", "pci10000:e0", "10000:e0:06.0"))
+
+
+def without_iommu(tree):
+    shutil.rmtree(tree.path("/sys/class/iommu"))
+    return tree.drive()
+
+
+def in_a_shared_group(tree):
+    address, network_card = tree.drive(), tree.pci("0000:05:00.0", "0x020000", driver="igc")
+    tree.link(f"/sys/bus/pci/devices/{address}/iommu_group/devices/0000:05:00.0", network_card)
+    return address
+
+
+CHANGES = {
+    "blank": (lambda tree: None, set()),
+    "root": (lambda tree: tree.mount("/dev/nvme0n1", "/"), {Cause.BOOT}),
+    "mounted": (lambda tree: tree.mount("/dev/nvme0n1", "/srv"), {Cause.IN_USE}),
+    "claimed": (lambda tree: tree.facts.update({("busy", "/dev/nvme0n1"): True}), {Cause.IN_USE}),
+    "SR-IOV": (
+        lambda tree: tree.write("/sys/class/block/nvme0n1/../../../sriov_numvfs", "2"),
+        {Cause.IN_USE},
+    ),
+    "named": (lambda tree: tree.write("/etc/fstab", "/dev/nvme0n1 /srv ext4\n"), {Cause.NAMED}),
+    "unreadable": (lambda tree: tree.without_root(), {Cause.UNKNOWN}),
+    "data": (
+        lambda tree: tree.facts.update({("contents", "/dev/nvme0n1"): Contents(data_at_bytes=0)}),
+        {Cause.DATA},
+    ),
+}
+
+
+@pytest.mark.parametrize("place", [behind_vmd, without_iommu, in_a_shared_group])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_vfio_cannot_take_is_refused_by_bind_alone_and_all_else_by_stage_too(tree, place, change):
+    address, (make, causes) = place(tree), CHANGES[change]
+    make(tree)
+    drive = find_drive(host := tree.host(), address)
+    by_stage, by_bind = (refusals(drive, host, purpose.guards) for purpose in (STAGING, BINDING))
+    assert {refusal.cause for refusal in by_stage} == causes
+    assert [refusal.cause for refusal in by_bind if refusal not in by_stage] == [Cause.UNFIT]
+
+
+def test_refuses_a_drive_behind_intel_vmd(tree):
+    address = behind_vmd(tree)
     assert "it is behind Intel VMD" in judge(tree)
     assert find_drive(tree.host(), "10000:E1:00.0").address == address
 
@@ -130,7 +177,7 @@ def test_refuses_a_drive_however_the_configuration_spells_it(tree, path, text):
     assert "configuration names it" in judge(tree)
 
 
-@pytest.mark.parametrize("kind", ["LVM2_member", "crypto_LUKS", "linux_raid_member"])
+@pytest.mark.parametrize("kind", ["LVM2_member", "crypto_LUKS", "linux_raid_member", "isw_raid_member"])
 def test_cannot_tell_whether_an_absent_fstab_entry_lies_in_an_inactive_container(tree, kind):
     tree.drive(contents=holding(kind))
     tree.write("/etc/fstab", "/dev/vg0/backup /backup ext4 noauto\ntmpfs /tmp tmpfs\n")

@@ -1,8 +1,12 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
+import subprocess
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +17,7 @@ from ntbench.common.errors import InputError, NtbenchError, RefusedError
 from ntbench.hostprep.changes.user import User
 from ntbench.hostprep.host.view import LiveHost
 from ntbench.hostprep.setup.boot.arguments import arguments_in, blockers, needed_change, rewrite
-from ntbench.hostprep.setup.plan import LIMITS_FILE, MODULES_FILE, plan_setup
+from ntbench.hostprep.setup.plan import LIMITS_FILE, MODULES_FILE, RULES_FILE, SETFACL, plan_setup
 from ntbench.hostprep.setup.transaction import JOURNAL, apply_setup, undo_setup
 from tests.hostprep import interruptions
 from tests.hostprep.boot_trees import (
@@ -138,6 +142,36 @@ def test_fedora_gets_the_arguments_in_all_three_places_but_not_in_its_rescue_ent
         assert "iommu" not in tree.path(f"/boot/loader/entries/{MACHINE_ID}-0-rescue.conf").read_text()
 
     apply_twice_and_undo(tree, check)
+
+
+@pytest.mark.parametrize("cmdline_is_right", [False, True])
+def test_fedoras_next_kernel_update_has_no_cause_to_regenerate_the_cmdline(
+    tmp_path, monkeypatch, cmdline_is_right
+):
+    """The test is the one that Fedora's 20-grub.install makes."""
+    tree, replace = fedora(tmp_path), os.replace
+    if cmdline_is_right:
+        tree.write("/etc/kernel/cmdline", f"root=/dev/sda2 {ON}\n")
+    # A file's time moves in ticks of up to 10 ms.
+    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), time.sleep(0.011)))
+    for change in partial(apply_setup, USER), undo_setup:
+        change(tree.root)
+        assert (
+            subprocess.run(["test", tree.path("/etc/kernel/cmdline"), "-ot", tree.path(DEFAULTS)]).returncode
+            == 1
+        )
+
+
+def test_the_udev_rules_grant_an_acl_and_name_no_owner(tree):
+    assert not apply_setup(USER, tree.root).notes
+    rules = tree.path(RULES_FILE).read_text()
+    assert re.findall(r'RUN\+="/usr/bin/setfacl -m (\S+) \$devnode"', rules) == [
+        "user:1000:rw",
+        "user:1000:r",
+    ]
+    assert not re.search("OWNER|GROUP", rules)
+    tree.path(SETFACL).unlink()
+    assert "Install the package acl" in plan_setup(LiveHost(tree.root), USER).notes[0]
 
 
 def test_kernelstub_is_run_after_the_edit_and_after_the_undo(tmp_path):
@@ -326,7 +360,8 @@ def test_refuses_to_apply_in_a_container(tree):
         apply_setup(USER, tree.root)
 
 
-def test_undoes_from_the_frozen_journal_and_refuses_a_newer_or_damaged_one(tmp_path):
+@pytest.mark.parametrize("applied_again", [False, True])
+def test_undoes_from_the_frozen_journal_and_refuses_a_newer_or_damaged_one(tmp_path, applied_again):
     tree = grub(tmp_path, {DEFAULTS: UBUNTU})
     before = files_of(tree)
     apply_setup(USER, tree.root)
@@ -339,6 +374,8 @@ def test_undoes_from_the_frozen_journal_and_refuses_a_newer_or_damaged_one(tmp_p
         with pytest.raises(InputError, match=expected):
             undo_setup(tree.root)
     shutil.copy(sample, tree.path(JOURNAL))
+    if applied_again:  # that journal's rules name an OWNER
+        assert [edit.path for edit in apply_setup(USER, tree.root).edits] == [RULES_FILE]
     undo_setup(tree.root)
     assert files_of(tree) == before
 

@@ -33,6 +33,7 @@ class Tree:
         self.write("/proc/cpuinfo", "processor\t: 0\nvendor_id\t: GenuineIntel\nmodel name\t: Core i7\n")
         self.write("/proc/sys/kernel/osrelease", "6.8.0-45-generic\n")
         self.write("/sys/firmware/acpi/tables/DMAR", "")
+        self.write("/usr/bin/setfacl", "")
         for folder in ("/run", "/etc", "/var/lib"):
             self.path(folder).mkdir(parents=True)
         if iommu:

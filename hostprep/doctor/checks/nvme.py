@@ -124,7 +124,7 @@ def drive_links(host: Host) -> Iterator[Rating]:
             yield Rating("pass", seen, device=drive.address)
 
 
-_ONLY_NVME = "The mmap and direct sources run without it."
+_ONLY_NVME = "The other sources run without it."
 CHECKS = (
     Check("drive_link", drive_links, "No source reads faster than the slowest link above its drive."),
     Check("iommu_firmware", iommu_firmware, f"The nvme source needs an IOMMU. {_ONLY_NVME}"),

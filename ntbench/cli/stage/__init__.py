@@ -9,10 +9,10 @@ import typer
 from ntbench.common.errors import InputError
 
 _FORMS = """The forms are:
-  ntbench stage MODEL DEVICE... [--erase SERIAL] [--yes]
+  ntbench stage MODEL DEVICE... [--erase SERIAL] [--dry-run] [--yes]
   ntbench stage --list [DEVICE...]
   ntbench stage --verify [MODEL] [DEVICE...]
-  ntbench stage --remove MODEL DEVICE... [--yes]"""
+  ntbench stage --remove MODEL DEVICE... [--dry-run] [--yes]"""
 
 
 def command(
@@ -39,6 +39,9 @@ def command(
         typer.Option(metavar="SERIAL", help="Destroy all that the DEVICE with this serial number holds."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask. The guards still apply.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Run the guards, and show what would be written and erased.")
+    ] = False,
 ) -> None:
     """Write a model to a spare NVMe drive, for the staged and nvme sources. Needs root.
 
@@ -50,6 +53,8 @@ def command(
     if len(chosen := [name for name, value in modes.items() if value]) > 1:
         raise InputError(f"{' and '.join(chosen)} do not go together.", _FORMS)
     if list_ or verify:
+        if dry_run:
+            raise InputError(f"{chosen[0]} only reads, so it takes no --dry-run.", _FORMS)
         from ntbench.cli.stage.read import list_or_verify
 
         model = Path(given.pop(0)) if given and _names_a_model(given[0]) else None
@@ -60,9 +65,9 @@ def command(
     from ntbench.cli.stage import write
 
     if remove:
-        write.remove(given[0], given[1:], yes=yes)
+        write.remove(given[0], given[1:], yes=yes, dry_run=dry_run)
     else:
-        write.stage(Path(given[0]), given[1:], erase or [], yes=yes)
+        write.stage(Path(given[0]), given[1:], erase or [], yes=yes, dry_run=dry_run)
 
 
 def _names_a_model(argument: str) -> bool:

@@ -9,13 +9,14 @@ from pathlib import Path
 import typer
 
 from ntbench.cli import terminal
-from ntbench.cli.confirm import confirm_drive
-from ntbench.common.errors import InputError, RefusedError
+from ntbench.cli.confirm import confirm_drive, describe_drive
+from ntbench.common.errors import InputError, NtbenchError, RefusedError
 from ntbench.common.sizes import format_size
 from ntbench.engine import staging
-from ntbench.engine.models import open_model
+from ntbench.engine.models import Model, open_model
 from ntbench.engine.staging import BlockDevice, StagedModel
-from ntbench.hostprep.drives.claim import Claim, claim
+from ntbench.hostprep.drives.claim import REMOVING, STAGING, Claim, Purpose, claim
+from ntbench.hostprep.drives.guards import not_isolated, refusals
 from ntbench.hostprep.drives.inventory import Drive, NamespaceDevice, find_drive
 from ntbench.hostprep.host.view import LiveHost
 
@@ -48,7 +49,9 @@ def _check_serials(serials: Sequence[str], erase: Sequence[str]) -> None:
 
 
 @contextmanager
-def _claim_all(devices: Sequence[str], action: str, erase: Sequence[str] = ()) -> Iterator[list[Target]]:
+def _claim_all(
+    devices: Sequence[str], purpose: Purpose, erase: Sequence[str] = (), *, writable: bool
+) -> Iterator[list[Target]]:
     drives = [find_drive(LiveHost(), device) for device in devices]
     if len({drive.address for drive in drives}) < len(drives):
         raise InputError("A drive is named twice. Nothing was changed.", "Name each drive once.")
@@ -57,7 +60,7 @@ def _claim_all(devices: Sequence[str], action: str, erase: Sequence[str] = ()) -
         claims = []
         for drive in drives:
             erase_serial = drive.serial if drive.serial in erase else None
-            claiming = claim(drive.address, action=action, erase_serial=erase_serial, writable=True)
+            claiming = claim(drive.address, purpose, erase_serial=erase_serial, writable=writable)
             claims.append(stack.enter_context(claiming))
             if claims[-1].drive != drive:
                 raise RefusedError(f"{drive.name} changed while it was being checked.", "Try again.")
@@ -80,48 +83,85 @@ def _confirm(targets: Sequence[Target], consequences: Sequence[str], yes: bool) 
         held.recheck()
 
 
-def _consequence(held: Claim, path: str, *, erased: bool, fresh: bool) -> str:
+def _preview(targets: Sequence[Target], consequences: Sequence[str]) -> None:
+    typer.echo("The guards found nothing against it. This is what would happen without --dry-run.")
+    for (held, _), consequence in zip(targets, consequences, strict=True):
+        typer.echo(f"{describe_drive(held.drive)}\n{consequence}")
+    typer.echo("Nothing was changed.")
+
+
+def _loss(held: Claim, device: BlockDevice) -> str:
+    try:
+        volume = staging.read_volume(device)
+        ours = [f"the staged model {part.staging.title}" for part in volume.manifest.parts] if volume else []
+    except NtbenchError:  # --erase is also the way out of a damaged layout
+        ours = ["staged models that cannot be listed"]
+    return "\n  ".join([f"ALL THAT {device.name} HOLDS WILL BE DESTROYED.", *held.foreign_data, *ours])
+
+
+def _consequence(held: Claim, device: BlockDevice, model: Model, *, erased: bool) -> str:
     if erased:
-        return "\n  ".join([f"ALL THAT {path} HOLDS WILL BE DESTROYED.", *held.foreign_data])
-    if fresh:
-        return f"No data was found on {path}, but it was only sampled. All of it is taken for models."
-    return f"The other models on {path} are kept."
+        return _loss(held, device)
+    if not (volume := staging.read_volume(device)):
+        return f"No data was found on {device.name}, but it was only sampled. All of it is taken for models."
+    again = any(part.staging.fingerprint == model.fingerprint for part in volume.manifest.parts)
+    return f"The other models on {device.name} are kept." + again * " This model's earlier copy is replaced."
 
 
-def stage(model_path: Path, device_names: Sequence[str], erase: Sequence[str], *, yes: bool) -> None:
+def stage(
+    model_path: Path, device_names: Sequence[str], erase: Sequence[str], *, yes: bool, dry_run: bool
+) -> None:
     model = open_model(model_path)
-    with _claim_all(device_names, "staging to", erase) as targets:
+    writing = f"{model.name} {model.quantization} ({format_size(staging.staged_bytes(model))}) will be " + (
+        f"striped over {len(device_names)} drives." if len(device_names) > 1 else "written to it."
+    )
+    with _claim_all(device_names, STAGING, erase, writable=not dry_run) as targets:
         erased = {namespace.path for held, namespace in targets if held.drive.serial in erase}
         with _devices(targets) as devices:
             # The guards have passed, so a drive that is neither erased nor staged is a blank one.
             fresh = [device.name in erased or not staging.read_volume(device) for device in devices]
             staging.check_room(model, devices, list(compress(devices, fresh)))
-        consequences = [
-            _consequence(held, namespace.path, erased=namespace.path in erased, fresh=is_fresh)
-            for (held, namespace), is_fresh in zip(targets, fresh, strict=True)
-        ]
+            consequences = [
+                f"{_consequence(held, device, model, erased=device.name in erased)}\n{writing}"
+                for (held, _), device in zip(targets, devices, strict=True)
+            ]
+        if dry_run:
+            _preview(targets, consequences)
+            return
         _confirm(targets, consequences, yes)
         for held, _ in targets:
             held.erase_signatures()
         with _devices(targets) as devices, terminal.progress_bars() as progress:
             staged = staging.stage_model(model, devices, list(compress(devices, fresh)), progress)
-    _report(staged, [held.drive.address for held, _ in targets])
+    _report(staged, [held.drive for held, _ in targets])
 
 
-def _report(staged: StagedModel[BlockDevice], addresses: Sequence[str]) -> None:
+def _how_to_bind(drives: Sequence[Drive]) -> str:
+    for drive in drives:
+        if obstacles := refusals(drive, LiveHost(), (not_isolated,)):
+            return f"--source nvme cannot use {drive.name}: {obstacles[0].seen}."
+    return "For --source nvme: " + " && ".join(f"sudo ntbench bind {drive.address}" for drive in drives)
+
+
+def _report(staged: StagedModel[BlockDevice], drives: Sequence[Drive]) -> None:
     title, shares_bytes = staged.staging.title, staged.staging.shares_bytes
     typer.echo(f"Staged {title}, and read all {format_size(staged.staging.stream_bytes)} back.")
     if len(staged.drives) > 1:
         for device, share_bytes in zip(staged.drives, shares_bytes, strict=True):
             typer.echo(f"  {device.name} has {share_bytes / sum(shares_bytes):.0%}, by its measured rate")
-    binds = " && ".join(f"sudo ntbench bind {address}" for address in addresses)
-    typer.echo(f"--source staged reads it now. For --source nvme: {binds}")
+    typer.echo(f"--source staged reads it now. {_how_to_bind(drives)}")
 
 
-def remove(wanted: str, device_names: Sequence[str], *, yes: bool) -> None:
-    def confirm(title: str) -> None:
-        _confirm(targets, [f"{title} will be taken off this drive."] * len(targets), yes)
+def remove(wanted: str, device_names: Sequence[str], *, yes: bool, dry_run: bool) -> None:
+    def confirm(title: str) -> bool:
+        consequences = [f"{title} will be taken off this drive."] * len(targets)
+        if dry_run:
+            _preview(targets, consequences)
+        else:
+            _confirm(targets, consequences, yes)
+        return not dry_run
 
-    with _claim_all(device_names, "removing from") as targets, _devices(targets) as devices:
+    with _claim_all(device_names, REMOVING, writable=not dry_run) as targets, _devices(targets) as devices:
         title = staging.remove_named(devices, wanted, confirm)
-    typer.echo(f"Removed {title}.")
+    if not dry_run:
+        typer.echo(f"Removed {title}.")
