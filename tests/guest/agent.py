@@ -59,7 +59,7 @@ def preload(modules):
     # In every job, typer would build its tree of commands and import what parses their arguments.
     typer_main = import_module("typer.main")
     typer_main.get_command = functools.cache(typer_main.get_command)
-    commands = typer_main.get_command(import_module("ntbench.cli").app).commands
+    commands = typer_main.get_command(import_module("ntbench.cli.commands").app).commands
     for name, arguments in (("doctor", []), ("bind", ["DEVICE"]), ("unbind", ["DEVICE"])):
         commands[name].make_context(name, arguments)
     gc.freeze()  # or every child's collector would copy the parent's pages

@@ -184,9 +184,9 @@ def _qemu_command(machine, folder, channel, monitor):
     return [
         needs.program("qemu-system-x86_64"), *hardware_arguments(machine, folder),
         "-kernel", CACHE / "vmlinuz", "-initrd", CACHE / "initrd", "-serial", "stdio",
-        # Emulation is slow enough without the kernel's self-tests and its guards against side channels.
+        # Emulation is slow enough without the kernel's self-tests and its hardening.
         "-append", "console=ttyS0 quiet panic=-1 intel_iommu=on iommu=pt mitigations=off "
-        "cryptomgr.notests init_on_alloc=0 no_timer_check tsc=reliable",
+        "cryptomgr.notests init_on_alloc=0 no_timer_check tsc=reliable norandmaps nokaslr",
         "-virtfs", f"local,path=/,mount_tag=host,readonly=on,{sharing}",
         "-virtfs", f"local,path={quoted(folder / 'shared')},mount_tag=shared,{sharing}",
         "-chardev", f"socket,id=agent,fd={channel}", "-device", "virtio-serial-pci",
@@ -205,7 +205,7 @@ def _connection(stack):
 def boot(machine):
     if not (CACHE / "initrd").exists():
         needs.missing("the guest's kernel is missing: run .ci/install-guest")
-    for package in ("ntbench", "engine", "hostprep", "profiles", "reports", "tests/guest"):
+    for package in ("ntbench", "engine", "hostprep", "profiles", "reports", "tests"):
         compileall.compile_dir(PROJECT / package, quiet=2)  # far slower in the guest, and not kept there
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ntbench-guest-")))

@@ -1,5 +1,6 @@
 """What the host preparation tests run inside the guest."""
 
+import json
 import os
 import signal
 from contextlib import suppress
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from ntbench.common.staged_drive import MAGIC, PARTITION_START_BYTES
 from ntbench.hostprep import records
-from ntbench.hostprep.drives.claim import claim
+from ntbench.hostprep.drives.claim import STAGING, claim
 from ntbench.hostprep.drives.journal import Binding
 from tests.guest import agent
 
@@ -20,6 +21,7 @@ PRELOAD = (
     "ntbench.hostprep.doctor.snapshot",
     "ntbench.hostprep.doctor.description",
 )
+UNTOUCHED = {"driver": "nvme", "override": "(null)", "power": ["on", "1"], "files": [], "nodes": []}
 with suppress(ValueError):  # builds the validator once: under emulation it would take seconds in every fork
     records.validate(Binding, {})
 
@@ -48,12 +50,24 @@ def write_magic(device):
 def erase(device, serial):
     """Does what `stage --erase` does first. Returns what was destroyed, or the refusal."""
     try:
-        with claim(device, action="erasing", erase_serial=serial, writable=True) as held:
+        with claim(device, STAGING, erase_serial=serial, writable=True) as held:
             held.recheck()
             held.erase_signatures()
             return held.foreign_data
     except Exception as error:
         return error
+
+
+def rights(*paths):
+    return ["r" * os.access(path, os.R_OK) + "w" * os.access(path, os.W_OK) for path in paths]
+
+
+def as_version_1_left_it(address, sample):
+    """Keep only the journal's fields that the sample has. That version left d3cold_allowed alone."""
+    journal = Path(f"/run/ntbench/bind-{address}.json")
+    fields = json.loads(journal.read_text()) | {"format_version": 1}
+    journal.write_text(json.dumps({name: fields[name] for name in json.loads(sample)}))
+    Path("/sys/bus/pci/devices", address, "d3cold_allowed").write_text("1")
 
 
 def state(address):
@@ -62,6 +76,7 @@ def state(address):
     return {
         "driver": (device / "driver").resolve().name,
         "override": (device / "driver_override").read_text().strip(),
+        "power": [(device / name).read_text().strip() for name in ("power/control", "d3cold_allowed")],
         "files": sorted(path.name for path in Path("/run/ntbench").rglob("*") if path.is_file()),
         "nodes": sorted(path.name for path in Path("/dev/vfio").glob("[0-9]*")),
     }

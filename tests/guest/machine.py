@@ -85,7 +85,8 @@ def _drive_arguments(drive, number, folder):
 
 def hardware_arguments(machine, folder):
     """QEMU's arguments for the machine. Creates its blank drive images in `folder`."""
-    yield from ("-machine", "q35,sata=off,smbus=off", "-accel", "tcg", "-cpu", "max")
+    # The oldest processor that numpy runs on. Emulating a newer one's features takes twice as long.
+    yield from ("-machine", "q35,sata=off,smbus=off", "-accel", "tcg", "-cpu", "Nehalem")
     yield from ("-m", str(machine.memory_mib), "-smp", str(machine.cpus))
     yield from ("-nodefaults", "-display", "none", "-nic", "none", "-no-reboot")
     if machine.iommu:

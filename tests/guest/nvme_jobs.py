@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import ntbench
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.models import open_model
 from ntbench.engine.sources.inventory import describe_drives
+from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.source import open_nvme
 from ntbench.engine.sources.staged import open_staged
 from ntbench.engine.staging.block_device import BlockDevice
@@ -18,6 +20,15 @@ from ntbench.engine.staging.volume import DATA_START, MANIFEST_OFFSETS
 from tests.engine.staging.images import check_reads, some_extents
 from tests.guest import agent
 
+PRELOAD = (
+    __name__,
+    "ntbench.api",
+    "ntbench.cli.stage.write",
+    "ntbench.cli.stage.read",
+    "ntbench.hostprep.bind.binding",
+    "ntbench.cli.loading",
+    "ntbench.arguments",
+)
 _SOURCES = {"nvme": open_nvme, "staged": open_staged}
 
 
@@ -30,6 +41,46 @@ def read_every_tensor(path, source_name):
         before = source.counted_bytes()
         check_reads(source, buffer, model, extents)
         return (source.counted_bytes() - before) / sum(extent.size_bytes for extent in extents)
+
+
+def tokens_from(path, source_names):
+    """Four tokens from each source, for which every layer must have come from the drive."""
+    tokens = []
+    for name in source_names:
+        with ntbench.load(path, backend="cpu", ram="1M", source=name, context=16) as llm:
+            tokens.append(tuple(llm.generate("Once", max_tokens=4, ignore_stop=True).token_ids))
+            assert llm.engine.plan.tier_bytes("drive") and len(tokens[-1]) == 4
+    return tokens
+
+
+def impatiently(*arguments):
+    Controller.io_timeout_s, Controller.interval_s = 0.5, 0.05
+    agent.ntbench(*map(str, arguments))
+
+
+def read_with_warnings(path, once_open=lambda: None):
+    model, buffer = open_model(Path(path)), HostBuffer(4 * MIB)
+    with open_nvme(model, buffer) as source:
+        once_open()
+        check_reads(source, buffer, model, some_extents(model, 10))
+        return list(source.warnings())
+
+
+def read_through_a_stall(path):
+    """Wait for a line of input before reading, and for another before the reset."""
+    reset, io_timeout_s = Controller.reset, Controller.io_timeout_s
+
+    def lose_patience():
+        input("open")
+        Controller.io_timeout_s = 0.25
+
+    def reset_when_told(controller):
+        Controller.io_timeout_s = io_timeout_s
+        input("stalled")
+        reset(controller)
+
+    Controller.reset = reset_when_told
+    return read_with_warnings(path, lose_patience)
 
 
 def staged_drives(path):
@@ -46,11 +97,11 @@ def open_with_a_ring_of(size_bytes, path):
 
 
 def compare_without_report(*arguments):
-    """Emulation takes a minute to draw a report, and seconds for each worker's import of the driver."""
+    """Emulation takes a minute to draw a report, and seconds for each probe and each import of the driver."""
     from ntbench.bench import comparison
 
-    workers = comparison.Workers
-    comparison.Workers = lambda preload, timeout_s: workers([*preload, describe_drives.__module__], timeout_s)
+    workers, more = comparison.Workers, (describe_drives.__module__, "tests.bench.short_probes")
+    comparison.Workers = lambda preload, timeout_s: workers([*preload, *more], timeout_s)
     sys.modules["ntbench.reports.page"] = SimpleNamespace(write_report=lambda *_: None)
     agent.ntbench("compare", *map(str, arguments))
 

@@ -11,12 +11,13 @@ from ntbench.common.errors import RefusedError
 from ntbench.common.staged_drive import PARTITION_TYPE
 from ntbench.hostprep.doctor.description import describe_storage
 from tests.guest import agent, host_jobs
+from tests.guest.harness import PROJECT
+from tests.guest.host_jobs import UNTOUCHED
 from tests.hostprep import interruptions
 
 pytestmark = pytest.mark.guest
 
 SPARE, TWIN = "SPARE-0002", "SPARE-0001"
-UNTOUCHED = {"driver": "nvme", "override": "(null)", "files": [], "nodes": []}
 
 
 @pytest.fixture
@@ -71,6 +72,34 @@ def test_gives_back_every_namespace(guest, serial):
     said = succeed(guest, "unbind", guest.address(serial))
     assert guest.device(serial) in said
     assert state(guest, serial) == UNTOUCHED
+
+
+def test_a_bound_drive_is_kept_awake_and_gets_its_power_settings_back(guest):
+    address = guest.address(SPARE)
+    power = f"/sys/bus/pci/devices/{address}/power"
+    guest.sh(f"echo auto > {power}/control")  # as TLP and powertop do
+    succeed(guest, "bind", address, "--yes")
+    assert state(guest)["power"] == ["on", "0"]
+    assert guest.sh(f"sleep 0.2; cat {power}/runtime_status") == "active\n"
+    # Left to vfio-pci, it sleeps.
+    guest.sh(
+        f"echo auto > {power}/control; until grep -q suspended {power}/runtime_status; do sleep 0.1; done"
+    )
+    assert "already bound" in succeed(guest, "bind", address)
+    assert guest.sh(f"cat {power}/runtime_status") == "active\n"
+    succeed(guest, "unbind", address)
+    assert state(guest)["power"] == ["auto", "1"]
+    guest.sh(f"echo on > {power}/control")
+
+
+def test_unbinds_from_a_journal_of_version_1(guest):
+    address = guest.address(SPARE)
+    succeed(guest, "bind", address, "--yes")
+    guest.in_agent(
+        host_jobs.as_version_1_left_it, address, (PROJECT / "tests/hostprep/samples/bind-v1.json").read_text()
+    )
+    succeed(guest, "unbind", address)
+    assert state(guest) == UNTOUCHED
 
 
 def test_leaves_an_identical_drive_alone_also_after_a_rescan(guest):
@@ -240,15 +269,19 @@ def test_with_udev_running_the_rules_give_the_user_our_nodes_and_no_others(guest
         printf 'label: gpt\\n,,{PARTITION_TYPE}\\n' | sfdisk -q {twin}
     """)
     try:
-        assert guest.sh(f"udevadm settle; stat -c %U {twin}p1 {twin}").split() == ["reviewer", "root"]
+        guest.sh("udevadm settle")
+        assert guest.call(host_jobs.rights, f"{twin}p1", twin, as_user=True) == ["r", ""]
         succeed(guest, "bind", twin, "--yes")
         succeed(guest, "bind", address, "--yes")
         ours, others = state(guest)["nodes"]
-        owners = guest.sh(f"""
-            cd /dev/vfio; chown root *; rm /run/ntbench/vfio-group-{others}
-            udevadm trigger --subsystem-match=vfio --settle; stat -c %U {ours} {others}
+        guest.sh(f"""
+            cd /dev/vfio; chown root *; setfacl --remove-all *; rm /run/ntbench/vfio-group-{others}
+            udevadm trigger --subsystem-match=vfio --settle
         """)
-        assert owners.split() == ["reviewer", "root"]
+        assert guest.call(host_jobs.rights, f"/dev/vfio/{ours}", f"/dev/vfio/{others}", as_user=True) == [
+            "rw",
+            "",
+        ]
     finally:
         succeed(guest, "unbind", guest.address(TWIN))
         twin = guest.device(TWIN)

@@ -1,62 +1,18 @@
-"""Each way in which a drive can be somebody's, built for real and offered to `bind --yes`."""
+"""Drives that are somebody's, built for real and offered to `bind --yes`. test_without_iommu.py has more."""
 
-import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from ntbench.common.errors import RefusedError
 from ntbench.common.staged_drive import PARTITION_TYPE
-from tests.guest import agent, host_jobs
-from tests.guest.harness import boot
-from tests.guest.machine import MIB, Drive, Machine
+from tests.guest import host_jobs
+from tests.guest.machine import MIB
+from tests.guest.refusals import SPARE, assert_refused, prepared
 
 pytestmark = pytest.mark.guest
 
-SPARE, TWIN = "SPARE-0001", "SPARE-0002"
-UUID = "0f0e0d0c-1111-4222-8333-444455556666"
-TOOLS = f"""
-gpt() {{ printf 'label: gpt\\n%b\\n' "$1" | sfdisk -q --no-tell-kernel $D; blockdev --rereadpt $D; }}
-ext4() {{ mkfs.ext4 -q -O ^has_journal -E lazy_itable_init=0 -U {UUID} -L photos $1; }}
-lvm() {{ command lvm "$@" --config 'activation{{udev_sync=0 udev_rules=0 monitoring=0}}'; }}
-luks() {{ printf key | cryptsetup luksFormat -q --type luks1 --pbkdf-force-iterations 1000 $1 -; }}
-unlock() {{ modprobe -a dm-crypt xts; printf key | cryptsetup open $1 $2 --key-file -; }}
-volume() {{ lvm vgcreate vg0 $1; lvm lvcreate -n root -L 8m -Zn vg0; }}
-"""
-MOUNTED = "gpt ,; ext4 ${D}p1; mount ${D}p1 /disk"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def without_iommu():
-    """A second guest, which boots on the other core while the first tests run."""
-    machine = Machine((Drive(SPARE, size_mib=4),), iommu=False, preload=host_jobs.PRELOAD)
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
-        yield pool.submit(stack.enter_context, boot(machine))
-
-
-@contextmanager
-def prepared(guest, make, unmake="", serial=SPARE, namespace=1):
-    device = guest.device(serial, namespace)
-    shell = f"D={device}\n{TOOLS}"
-    try:
-        guest.sh(f"{shell}{make}\nsync")
-        yield device
-    finally:
-        guest.sh(f"{shell}{unmake}\nblkdiscard -f $D; blockdev --rereadpt $D")
-
-
-def assert_refused(guest, *causes, serial=SPARE, device=None, run=(agent.ntbench,)):
-    before, address = guest.digest(serial), guest.address(serial)
-    finished = guest.start(*run, "bind", device or address, "--yes").wait()
-    assert finished.returncode == RefusedError.exit_code, finished.stderr
-    for cause in (*causes, "Nothing was changed."):
-        assert cause in finished.stderr
-    assert guest.digest(serial) == before
-    untouched = {"driver": "nvme", "override": "(null)", "files": [], "nodes": []}
-    assert guest.in_agent(host_jobs.state, address) == untouched
-    return finished.stderr
+TWIN = "SPARE-0002"
 
 
 def assert_not_erased(guest, serial=SPARE):
@@ -77,122 +33,6 @@ def test_refuses_root_on_lvm_inside_luks(workstation):
         assert_refused(
             workstation, "it is the boot drive", chain, run=(host_jobs.ntbench_with_root_at, "/disk")
         )
-
-
-IN_USE = {
-    "boot": (
-        "gpt ,; ext4 ${D}p1; mount ${D}p1 /boot",
-        "umount /boot",
-        "the boot drive.\n",
-        "mounted at /boot",
-    ),
-    "EFI folder on a loop file": (
-        f"{MOUNTED}; truncate -s 4M /disk/h; ext4 /disk/h; mount -o loop /disk/h /efi",
-        "umount /efi /disk",
-        "the boot drive",
-        "/disk/h → loop device loop0 → mounted at /efi",
-    ),
-    "mounted partition": (MOUNTED, "umount /disk", "in use", "p1 → mounted at /disk", "sudo umount /disk"),
-    "swap file": (
-        f"{MOUNTED}; fallocate -l 1M /disk/s; chmod 600 /disk/s; mkswap -q /disk/s; swapon /disk/s",
-        "swapoff /disk/s; umount /disk",
-        "swap file /disk/s",
-        "sudo swapoff /disk/s",
-    ),
-    "swap partition": ("gpt ,; mkswap -q ${D}p1; swapon ${D}p1", "swapoff ${D}p1", "p1 → active swap"),
-    "active LVM": ("volume $D", "dmsetup remove vg0-root; rm -r /dev/vg0", "→ LVM vg0/root", "lvchange -an"),
-    "open LUKS": (
-        "luks $D; unlock $D vault",
-        "dmsetup remove vault",
-        "→ LUKS vault",
-        "cryptsetup close vault",
-    ),
-    "md member": (
-        "modprobe raid1; mdadm -q --create /dev/md0 --run -l1 -n2 --assume-clean $D missing; sleep 0.3",
-        "mdadm -q --stop /dev/md0",
-        "→ RAID md0",
-    ),
-    "dm-multipath": (
-        "modprobe -a dm-multipath dm-round-robin; dmsetup create mpatha --uuid mpath-eui.1 "
-        '--table "0 8192 multipath 2 queue_mode bio 0 1 1 round-robin 0 1 1 $D 1"',
-        "dmsetup remove mpatha",
-        "→ dm-multipath mpatha",
-    ),
-    "bcache": (
-        "modprobe bcache; make-bcache -B $D; echo $D > /sys/fs/bcache/register; sleep 0.3",
-        "echo 1 > /sys/block/bcache0/bcache/stop\n"
-        "while [ -e /sys/block/${D#/dev/}/bcache ]; do sleep 0.1; done",
-        "→ bcache bcache0",
-    ),
-    "second member of a btrfs": (
-        "modprobe btrfs; truncate -s 64M /tmp/first; losetup /dev/loop2 /tmp/first\n"
-        "mkfs.btrfs -q --mixed -d single -m single /dev/loop2 $D; mount -o device=$D /dev/loop2 /disk",
-        "umount /disk; losetup -d /dev/loop2; rm /tmp/first",
-        "→ btrfs member → mounted at /disk",
-    ),
-    "mounted in another namespace": (
-        'ext4 $D; unshare -m sh -c "mount $D /disk; sync; touch /tmp/up; exec sleep 999" &\n'
-        "echo $! > /tmp/pid; until rm /tmp/up 2>&-; do sleep 0.1; done",
-        "nsenter -m -t $(cat /tmp/pid) umount /disk; kill $(cat /tmp/pid)",
-        "in use",
-        "another mount namespace",
-    ),
-    "lazily unmounted": (
-        "ext4 $D; mount $D /disk; cd /disk; sleep 999 & echo $! > /tmp/pid; cd; umount -l /disk",
-        "kill $(cat /tmp/pid); until blkdiscard $D 2>&-; do sleep 0.1; done",
-        "in use",
-        "a lazy unmount",
-    ),
-    "loop device on the raw drive": ("losetup /dev/loop3 $D", "losetup -d /dev/loop3", "→ loop device loop3"),
-    "fstab by UUID": (
-        f"gpt ,; ext4 ${{D}}p1; echo 'UUID={UUID} /data ext4 noauto' > /etc/fstab",
-        "rm /etc/fstab",
-        "configuration names it",
-        "p1 is named in /etc/fstab",
-    ),
-    "fstab by path, though blank": (
-        'echo "$D /data ext4" > /etc/fstab',
-        "rm /etc/fstab",
-        "named in /etc/fstab",
-    ),
-    "crypttab": (
-        'luks $D; echo "vault UUID=$(cryptsetup luksUUID $D) none" > /etc/crypttab',
-        "rm /etc/crypttab",
-        "named in /etc/crypttab",
-    ),
-    "root=": (
-        f"ext4 $D; echo root=UUID={UUID} > /tmp/args; mount --bind /tmp/args /proc/cmdline",
-        "umount /proc/cmdline",
-        "the boot drive",
-        "the kernel argument root=",
-    ),
-    "resume=": (
-        "mkswap -q -L nap $D; echo resume=LABEL=nap > /tmp/args; mount --bind /tmp/args /proc/cmdline",
-        "umount /proc/cmdline",
-        "the kernel argument resume=",
-    ),
-    "idle EFI partition": (
-        "gpt ',8M,U\\n,'; mkfs.vfat ${D}p1",
-        "",
-        "another system's boot drive",
-        "p1 is an EFI",
-    ),
-}
-
-
-@pytest.mark.parametrize("case", IN_USE)
-def test_refuses_a_drive_in_use(workstation, case):
-    make, unmake, *causes = IN_USE[case]
-    with prepared(workstation, make, unmake):
-        assert "--erase" not in assert_refused(workstation, *causes)
-
-
-@pytest.mark.parametrize(
-    "case", ["boot", "loop device on the raw drive", "fstab by UUID", "idle EFI partition"]
-)
-def test_no_serial_number_unlocks_a_drive_in_use(workstation, case):
-    with prepared(workstation, *IN_USE[case][:2]):
-        assert_not_erased(workstation)
 
 
 IDLE = {
@@ -281,10 +121,3 @@ def test_refuses_what_is_not_a_whole_nvme_drive(workstation):
     assert_refused(workstation, "00:00.0 is not an NVMe drive", device="00:00.0")
     with prepared(workstation, "gpt ,") as device:
         assert "is a partition" in str(workstation.call(host_jobs.erase, f"{device}p1", SPARE))
-
-
-def test_refuses_without_an_iommu_and_doctor_says_why(without_iommu):
-    assert_refused(guest := without_iommu.result(), "it has no IOMMU")
-    report = json.loads(guest.ntbench("doctor", "--json", as_user=True).stdout)
-    assert next(check for check in report["checks"] if check["id"] == "iommu_kernel")["status"] == "warn"
-    assert report["drives"][0]["verdict"] == "refused"

@@ -3,7 +3,6 @@
 import json
 import signal
 import time
-from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
@@ -17,6 +16,8 @@ from ntbench.engine.staging.block_device import BlockDevice
 from ntbench.engine.staging.verifier import damaged_tensors
 from ntbench.engine.staging.volume import DATA_START
 from ntbench.engine.staging.writer import stage_model
+from ntbench.reports.page import write_report
+from ntbench.reports.storage import load_result
 from tests.engine.staging.images import flip_bit, models_on
 from tests.guest import nvme_jobs
 from tests.guest.harness import boot
@@ -25,14 +26,19 @@ from tests.models import tiny_model
 
 pytestmark = pytest.mark.guest
 
-FAIL_ONE_READ = (
-    f'[inject-error]\nevent = "read_aio"\nsector = "{(DATA_START + MIB // 2) // 512}"\nonce = "on"\n'
-)
+
+def read_error(offset, once):
+    sector = (DATA_START + offset) // 512
+    return f'[inject-error]\nevent = "read_aio"\nsector = "{sector}"\nonce = "{once}"\n'
+
+
+# The flaky drive holds two models of 1.5 MiB each. The first fails one read, the second every time.
+READ_ERRORS = read_error(MIB // 2, once="on") + read_error(2 * MIB, once="off")
 DRIVES = (
     Drive("PLAIN", 32),
     Drive("BLOCKS4K", 32, block_size=4096),
     Drive("SMALLMDTS", 32, mdts=1, multipath=True),
-    Drive("FLAKY", 32, blkdebug=FAIL_ONE_READ),
+    Drive("FLAKY", 32, blkdebug=READ_ERRORS),
     Drive("SPARE", 32, namespaces=2),
 )
 # Each layout has a model of its own, so that no other drive can serve it.
@@ -42,15 +48,7 @@ LAYOUTS = {
     "small-mdts": ("SMALLMDTS",),
     "striped": ("PLAIN", "BLOCKS4K"),
 }
-PROFILE = "repeats: 1\ntokens: 4\nprompt_tokens: 2\nplacement: drive\nsource: [mmap, direct, nvme]\n"
-PRELOAD = (
-    "tests.guest.nvme_jobs",
-    "ntbench.cli.stage.write",
-    "ntbench.cli.stage.read",
-    "ntbench.hostprep.bind.binding",
-    "ntbench.cli.loading",
-    "ntbench.arguments",
-)
+PROFILE = "repeats: 1\ntokens: 4\nprompt_tokens: 2\nplacement: drive\nsource: [direct, nvme]\n"
 
 
 def succeed(finished):
@@ -74,8 +72,8 @@ def run(name, source="nvme", tokens=2):
 
 @pytest.fixture(scope="module")
 def guest():
-    with boot(Machine(DRIVES, scratch_mib=64, preload=PRELOAD)) as guest:
-        for seed, name in enumerate([*LAYOUTS, "flaky", "first", "second"]):
+    with boot(Machine(DRIVES, scratch_mib=64, preload=nvme_jobs.PRELOAD)) as guest:
+        for seed, name in enumerate([*LAYOUTS, "flaky", "unreadable", "first", "second"]):
             tiny_model(guest.shared / f"{name}.gguf", layers=2, seed=seed)
         guest.sh(f"cp {guest.shared}/*.gguf /scratch && chmod 644 /scratch/*.gguf && sync")
         yield guest
@@ -140,23 +138,28 @@ class TestWithOurDriver:
     def test_the_nvme_source_brings_the_bytes_of_the_file(self, guest, name):
         assert 1 <= guest.call(nvme_jobs.read_every_tensor, path_of(name), "nvme") < 1.2
 
-    def test_a_plain_user_gets_the_same_tokens_from_every_source(self, guest, ntbench, tmp_path):
+    def test_a_plain_user_gets_the_same_tokens_from_every_source(self, guest):
+        sources = ("mmap", "direct", "nvme")
+        tokens = [
+            set(guest.call(nvme_jobs.tokens_from, path_of(name), sources, as_user=True)) for name in LAYOUTS
+        ]
+        assert [len(found) for found in tokens] == [1] * len(LAYOUTS)
+        assert len(set().union(*tokens)) == len(LAYOUTS)
+
+    def test_compare_labels_the_drives_and_reads_the_temperature_that_the_kernel_does(self, guest, tmp_path):
         profile, folder = guest.shared / "sources.yaml", guest.shared / "compared"
         profile.write_text(PROFILE)
-        arguments = (*map(path_of, LAYOUTS), "--profile", profile, "--backend", "cpu", "-o", folder)
-        succeed(guest.start(nvme_jobs.compare_without_report, *arguments, as_user=True).wait(450))
+        arguments = (path_of("striped"), "--profile", profile, "--backend", "cpu", "-o", folder)
+        succeed(guest.start(nvme_jobs.compare_without_report, *arguments, as_user=True).wait())
         result = json.loads((folder / "result.json").read_text())
-        tokens = defaultdict(dict)
-        for cell in result["cells"]:
-            assert cell["status"] == "ok", cell["reason"]
-            tokens[cell["model"]["fingerprint"]][cell["source"]] = tuple(cell["token_ids"])
-        assert all(set(found) == {"mmap", "direct", "nvme"} for found in tokens.values())
-        assert [len(set(found.values())) for found in tokens.values()] == [1] * len(LAYOUTS)
-        assert len({found["nvme"] for found in tokens.values()}) == len(LAYOUTS)
+        direct, nvme = result["cells"]
+        assert (direct["status"], nvme["status"], nvme["source"]) == ("ok", "ok", "nvme"), result["cells"]
+        assert direct["token_ids"] == nvme["token_ids"]
         kinds = {drive["name"]: drive["kind"] for drive in result["host"]["drives"]}
-        read = [cell["drives"] for cell in result["cells"] if cell["source"] == "nvme"]
-        assert [[kinds[name] for name in names] for names in read] == [["emulated"]] * 3 + [["emulated"] * 2]
-        succeed(ntbench("report", folder, "-o", tmp_path / "report.html"))
+        assert [kinds[name] for name in nvme["drives"]] == ["emulated"] * 2
+        hwmon = guest.sh(f"cat /sys/bus/pci/devices/{guest.address('SPARE')}/nvme/*/hwmon*/temp1_input")
+        assert set(nvme["telemetry"]["drive_temperature_c"]) - {None} == {int(hwmon) / 1000}
+        write_report([load_result(folder)], tmp_path / "report.html")
         assert "emulated drive" in (tmp_path / "report.html").read_text()
 
     def test_a_ring_over_the_memlock_limit_is_explained(self, guest):
@@ -174,10 +177,11 @@ class TestWithOurDriver:
 
 @pytest.fixture(scope="class")
 def right_text(guest):
-    """Binds the flaky drive. It is staged from outside: reading it back would spend its one read error."""
+    """Binds the flaky drive. It is staged from outside: reading it back would meet its read errors."""
     with guest.image("FLAKY").open("r+b") as image:
         device = BlockDevice("FLAKY", image.fileno())
         stage_model(open_model(guest.shared / "flaky.gguf"), [device], [device])
+        stage_model(open_model(guest.shared / "unreadable.gguf"), [device], [])
     guest.sh(f"blockdev --rereadpt {guest.device('FLAKY')}")
     with bound(guest, "FLAKY"):
         yield succeed(guest.ntbench(*run("flaky", "direct", tokens=8))).removesuffix("\n")
@@ -210,21 +214,36 @@ class TestMishaps:
         return process
 
     @staticmethod
-    def end_of(process, right_text, limit_s=Controller.command_timeout_s):
+    def end_of(process, right_text, limit_s=Controller.teardown_timeout_s):
         finished = process.wait(limit_s)
         text = finished.stdout.removesuffix("\n")
         assert text[: len(right_text)] == right_text[: len(text)]
         return finished
 
-    def test_a_read_error_ends_the_run(self, guest):
-        finished = guest.ntbench(*run("flaky"))
+    def test_a_read_that_fails_once_is_retried(self, guest):
+        [warning] = guest.call(nvme_jobs.read_with_warnings, path_of("flaky"))
+        assert "reads retried: 1, resets: 0" in warning
+
+    def test_a_read_that_always_fails_ends_the_run(self, guest):
+        finished = guest.ntbench(*run("unreadable"))
         assert "could not read byte" in refused(finished, 1)
         assert "Unrecovered Read Error" in finished.stderr
         assert not finished.stdout.strip()
 
-    def test_a_controller_that_stops_answering_ends_the_run(self, guest, running, right_text):
+    def test_a_controller_that_stalls_is_reset_and_then_brings_the_right_bytes(self, guest):
+        process = guest.start(nvme_jobs.read_through_a_stall, path_of("flaky"))
+        for prompt, bytes_per_s in ("open", 1), ("stalled", 0):
+            process.expect(prompt)
+            guest.throttle("FLAKY", bytes_per_s)
+            process.type("\n")
+        [warning] = process.wait().value
+        assert "resets: 1" in warning
+
+    def test_a_controller_that_stops_answering_ends_the_run(self, guest, right_text):
+        running = guest.start(nvme_jobs.impatiently, *run("flaky", tokens=2000))
+        running.expect(right_text[:2])
         guest.throttle("FLAKY", 1)
-        finished = self.end_of(running, right_text, 2 * Controller.command_timeout_s)
+        finished = self.end_of(running, right_text, 60)
         assert "has stopped answering" in refused(finished, 1)
 
     def test_ctrl_c_ends_the_run(self, running, right_text):
