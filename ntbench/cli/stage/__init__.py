@@ -1,12 +1,14 @@
 """`ntbench stage`: put models on spare drives, and list, verify or remove them."""
 
 import os
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from ntbench.cli.hub_names import find_model
 from ntbench.common.errors import InputError
+from ntbench.engine.hub import HubName, locate_cached
 
 _FORMS = """The forms are:
   ntbench stage MODEL DEVICE... [--erase SERIAL] [--dry-run] [--yes]
@@ -20,7 +22,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="MODEL DEVICE...",
-            help="A GGUF file, and the drive for it. Over several drives it is striped.",
+            help="A GGUF file or a hub name, and the drive for it. Over several drives it is striped.",
             show_default=False,
         ),
     ] = None,
@@ -57,7 +59,7 @@ def command(
             raise InputError(f"{chosen[0]} only reads, so it takes no --dry-run.", _FORMS)
         from ntbench.cli.stage.read import list_or_verify
 
-        model = Path(given.pop(0)) if given and _names_a_model(given[0]) else None
+        model = locate_cached(given.pop(0)) if given and _names_a_model(given[0]) else None
         list_or_verify(model, given, verify=verify)
         return
     if len(given) < 2:
@@ -65,10 +67,21 @@ def command(
     from ntbench.cli.stage import write
 
     if remove:
-        write.remove(given[0], given[1:], yes=yes, dry_run=dry_run)
+        write.remove(_file_or_title(given[0]), given[1:], yes=yes, dry_run=dry_run)
     else:
-        write.stage(Path(given[0]), given[1:], erase or [], yes=yes, dry_run=dry_run)
+        path = locate_cached(given[0]) if dry_run else find_model(given[0], yes)
+        write.stage(path, given[1:], erase or [], yes=yes, dry_run=dry_run)
+
+
+def _file_or_title(argument: str) -> str:
+    """A staged model's own name can look like a hub name."""
+    if HubName.parse(argument):
+        with suppress(InputError):
+            return str(locate_cached(argument))
+    return argument
 
 
 def _names_a_model(argument: str) -> bool:
+    if HubName.parse(argument):
+        return True
     return argument.lower().endswith(".gguf") or os.path.isfile(argument) or os.path.isdir(argument)  # noqa: PTH112, PTH113

@@ -16,6 +16,7 @@ import ntbench
 from ntbench.cli import confirm
 from ntbench.cli.commands import app
 from ntbench.cli.hub_names import find_model
+from ntbench.cli.stage import read, write
 from ntbench.common.errors import InputError, NtbenchError, RefusedError, UnavailableError
 from ntbench.engine.gguf.header import MAX_TOTALS
 from ntbench.engine.hub import blob, locate, locate_cached
@@ -176,3 +177,17 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, served, path):
     with pytest.raises(InputError, match="No such file"):
         command("plan", path)
     assert not hub.requests
+
+
+def test_stage_downloads_only_what_it_will_write(hub, served, monkeypatch):
+    models = []
+    for module, name in (write, "stage"), (write, "remove"), (read, "list_or_verify"):
+        monkeypatch.setattr(module, name, lambda model, *rest, **options: models.append(str(model)))
+    for option in "--dry-run", "--verify":
+        with pytest.raises(InputError, match="Hugging Face cache"):
+            command("stage", option, NAME, "drive")
+    command("stage", "--remove", NAME, "drive")
+    assert not hub.requests
+    for option in "--yes", "--verify", "--remove":
+        command("stage", option, NAME, "drive")
+    assert models == [NAME, *[str(locate_cached(NAME))] * 3]
