@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ntbench.common.progress import Progress, silent
 from ntbench.common.sizes import format_size
@@ -131,6 +131,7 @@ class _Assembly:
         assert settings.threads
         files = self.stack.enter_context(closing(ModelFiles(model.paths)))
         workload = model.workload(settings.context, settings.batch, settings.exact)
+        workload = replace(workload, chunk=plan.chunk or workload.chunk)
         backend = self.device.backend(workload) if self.device else CpuBackend(workload, settings.threads)
         self.stack.callback(backend.close)
         # The source is opened before a long load, so that one that cannot work says so at once. It follows

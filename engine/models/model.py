@@ -11,8 +11,8 @@ from ntbench.engine.models.config import ModelConfig
 from ntbench.engine.models.layers import Layer, Module
 from ntbench.engine.models.ops import ExpertStacks, Fused, Sublayer
 
-# Each chunk of a prompt reads nearly every expert, so it is large. It is the same under every budget,
-# because the chunks' sizes decide the last bits of the result.
+# Each chunk of a prompt reads nearly every expert, so it is large. On a GPU it is the same under every
+# budget, because there the chunks' sizes decide the last bits of the result.
 EXPERT_CHUNK_TOKENS = 4096
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ntbench.common.errors import InputError
 from ntbench.common.sizes import GIB, MIB, format_size, round_up
+from ntbench.engine.backends.base import Workload
 from ntbench.engine.backends.cuda import sizes as cuda_sizes
 from ntbench.engine.backends.device import require_capability
 from ntbench.engine.backends.memory import footprint_bytes
@@ -20,6 +21,9 @@ _USABLE_RAM_SHARE = 0.85
 _VRAM_MARGIN_BYTES = 128 * MIB
 # A compositor that cannot allocate a new window's buffers may crash.
 DESKTOP_MARGIN_BYTES = GIB
+# On the CPU, a chunk's activations may take this much beside the RAM budget, and then a share of it.
+_FREE_ACTIVATION_BYTES = 96 * MIB
+_ACTIVATION_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -89,9 +93,12 @@ def make_plans(
     sublayers = _running(model, settings)
     least = _least_for_weights(model, sublayers)
     draft_bytes = resident_bytes(draft.stored_matrices(draft.sublayers)) if draft else 0
+    chunk = None
     if settings.vram_bytes is None:
         _require("RAM", settings.ram_bytes, {"the draft": draft_bytes, **least})
-        budget, reserved = Budget(None, settings.ram_bytes - draft_bytes), 0
+        spare_bytes = settings.ram_bytes - draft_bytes - sum(least.values())
+        chunk, chunk_bytes = _cpu_chunk(model, settings, spare_bytes)
+        budget, reserved = Budget(None, settings.ram_bytes - draft_bytes - chunk_bytes), 0
         draft_budget = Budget(None, draft_bytes)
     else:
         needs = {"the CUDA context": cuda_sizes.CONTEXT_BYTES, **_working_vram(model, sublayers, settings)}
@@ -105,7 +112,7 @@ def make_plans(
         draft_budget = Budget(draft_bytes, settings.ram_bytes)
     budget = replace(budget, resident_share=settings.resident_share, ram_share=settings.ram_share)
     return Plans(
-        place(model, sublayers, budget, settings.offload, bandwidths),
+        replace(place(model, sublayers, budget, settings.offload, bandwidths), chunk=chunk),
         replace(place(draft, draft.sublayers, draft_budget), holds_embedding=False) if draft else None,
         reserved,
     )
@@ -139,17 +146,29 @@ def _working_vram(model: Model, sublayers: tuple[Sublayer, ...], settings: Setti
 
 def _working_ram(model: Model, sublayers: tuple[Sublayer, ...], settings: Settings) -> dict[str, int]:
     workload = model.workload(settings.context, settings.batch)
-    modules = [model.module(sublayer) for sublayer in sublayers]
-    caches = filter(None, (module.cache_config for module in modules))
-    # Untouched pages take no RAM, and a prompt has logits for its last token only.
-    outputs = (sum(tensor.rows for tensor in fused) for module in modules for fused in module.matmuls)
-    floats = workload.hidden + 2 * workload.widest_input + max(outputs, default=0)
+    caches = filter(None, (model.module(sublayer).cache_config for sublayer in sublayers))
     return {
         f"a KV cache of {workload.context} tokens": sum(
             footprint_bytes(cache.cache_bytes(workload.context)) for cache in caches
         ),
-        "activations": 4 * workload.most_tokens * floats,
+        "activations": workload.most_tokens * _cpu_token_bytes(workload),
     }
+
+
+def _cpu_token_bytes(workload: Workload) -> int:
+    """Untouched pages take no RAM, and a prompt has logits for its last token only."""
+    return 4 * (workload.hidden + 2 * workload.widest_input + workload.widest_layer_output)
+
+
+def _cpu_chunk(model: Model, settings: Settings, spare_bytes: int) -> tuple[int | None, int]:
+    """A prompt's chunk, and what it takes of the RAM budget. On the CPU its size changes no bit."""
+    workload = model.workload(settings.context, settings.batch)
+    if not workload.chunk:
+        return None, 0
+    token_bytes = _cpu_token_bytes(workload)
+    free_bytes = max(_FREE_ACTIVATION_BYTES, workload.batch * token_bytes)
+    chunk = min(workload.chunk, int(free_bytes + _ACTIVATION_SHARE * spare_bytes) // token_bytes)
+    return chunk, max(0, chunk * token_bytes - free_bytes)
 
 
 def _list(needs: dict[str, int]) -> str:

@@ -50,6 +50,7 @@ class Plan:
     staging_bytes: int  # the host buffer that fills the VRAM tier, freed before the RAM tier is made
     holds_embedding: bool  # whether the embedding table has RAM of its own, or rows are fetched from the file
     experts: ExpertPlan | None = None  # `pieces`, the rings and `tier_bytes` are for the other weights
+    chunk: int | None = None  # the tokens in a prompt's chunk, where the RAM budget limits them
 
     @property
     def resident_tier(self) -> Tier:

@@ -9,7 +9,7 @@ from ntbench.engine.models import Model, ModelConfig
 from ntbench.engine.models.registry import build_layers
 
 
-def sized_model(layers, hidden, feed_forward, vocabulary, formats=("Q4_K",), tied=False):
+def sized_model(layers, hidden, feed_forward, vocabulary, formats=("Q4_K",), tied=False, **fields):
     heads = hidden // 128
     numbers = count()
 
@@ -18,7 +18,7 @@ def sized_model(layers, hidden, feed_forward, vocabulary, formats=("Q4_K",), tie
         return Tensor(f"t{number}", FORMATS[formats[number % len(formats)]], rows, columns, 0, number * 2**32)
 
     config = ModelConfig(
-        "llama", layers, hidden, feed_forward, heads, max(1, heads // 8), 128, vocabulary, 8192
+        "llama", layers, hidden, feed_forward, heads, max(1, heads // 8), 128, vocabulary, 8192, **fields
     )
     embedding = tensor(vocabulary, hidden)
     body = build_layers(
