@@ -16,7 +16,7 @@ from ntbench.profiles import document, schema, values
 from ntbench.profiles.document import LineError, line_of
 from ntbench.profiles.schema import DefaultModel, MatrixEntry, ModelSpec, Point, Profile, SyntheticModel
 
-BUILTIN_NAMES = ("quick", "review", "ssd", "rtx3090-70b")
+BUILTIN_NAMES = ("quick", "review", "ssd", "experts", "rtx3090-70b")
 
 _AXES: dict[str, Reader] = {
     "model": values.choice_or_path(schema.ModelChoice),

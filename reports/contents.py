@@ -10,7 +10,7 @@ from ntbench.reports.analysis.comparability import LabelledResult
 from ntbench.reports.analysis.study import studies
 from ntbench.reports.document import Chapter, Section, joined
 from ntbench.reports.result import Result
-from ntbench.reports.sections import activity, limits, opening, quality, speed, steps, system, trials
+from ntbench.reports.sections import activity, experts, limits, opening, quality, speed, steps, system, trials
 from ntbench.reports.sections.side_by_side import MAX_RESULTS, side_by_side
 from ntbench.reports.sections.subject import ReportData
 from ntbench.reports.wording import counted, listed, plain, short
@@ -19,6 +19,7 @@ _TRADE_MARKS = re.compile(r"\((?:R|TM)\)| (?:\d+-Core )?Processor| CPU(?= @)")
 _SECTIONS = {
     "Verdict": opening.opening,
     "Speed": speed.speeds,
+    "Expert caches": experts.caches,
     "Waterfall": steps.steps,
     "Quality": quality.quality,
     "Bottlenecks": limits.bottlenecks,

@@ -26,6 +26,8 @@ COLUMNS = (
     "vram_bytes", "ram_bytes", "cpu_bytes", "drive_bytes", "drive_bytes_per_token_planned",
     "drive_bytes_per_token_measured", "perplexity", "perplexity_se", "kl", "kl_se", "top1", "top1_se",
     "joules_per_token", "cpu_s_per_token", "peak_rss_bytes", "peak_vram_bytes", "warnings",
+    "vram_hits", "ram_hits", "drive_reads", "read_bytes_per_token", "uploaded_bytes_per_token",
+    "wasted_bytes_per_token", "cold_tokens_per_s",
 )  # fmt: skip
 
 # Where a spreadsheet would see a formula begin. In many countries it splits fields at semicolons.
@@ -88,7 +90,10 @@ def _figures(subject: ReportData, cell: Cell) -> dict[str, object]:
         "load_s": median_of(cell.load_s),
         "bottleneck": cell.roofline and cell.roofline.bottleneck,
     }
-    fields |= dict(cell.quality or ())
+    fields |= dict(cell.quality or ()) | dict(cell.experts or ())
+    if caches := cell.expert_caches:
+        fields |= {name: value for name, value in caches if name.endswith("_per_token")}
+        fields["cold_tokens_per_s"] = caches.cold_start.tokens_per_s.median
     fields |= {f"{tier}_bytes": size for tier, size in cell.tier_bytes or ()}
     fields |= {f"drive_bytes_per_token_{kind}": size for kind, size in cell.drive_bytes_per_token or ()}
     if (study := subject.study_of.get(cell.name)) and cell is not study.baseline:

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_CELLS = 256
 MAX_SAMPLES = 1000
 MAX_PLACEMENT_ROWS = 500
@@ -56,6 +56,10 @@ class Measure(Record):
     def of(cls, samples: Iterable[float]) -> Self:
         taken = tuple(samples)
         return cls(median=statistics.median(taken), samples=taken)
+
+    @classmethod
+    def extended(cls, earlier: "Measure | None", sample: float) -> Self:
+        return cls.of((*(earlier.samples if earlier else ()), sample))
 
     @model_validator(mode="after")
     def _median_matches(self) -> Self:
@@ -162,7 +166,7 @@ class SettingsRecord(Record):
 
 
 class TierBytes(Record):
-    """Bytes of weights in one pass, by tier."""
+    """Bytes of weights in one pass, by tier. Experts count by their hit rates."""
 
     name: Text = ""  # in a placement map: a layer ("7"), a run of layers ("6-8") or "output"
     vram: Count = 0
@@ -183,6 +187,43 @@ class RooflineRecord(Record):
 class DriveBytes(Record):
     planned: Amount
     measured: Amount | None = None
+
+
+class ExpertShares(Record):
+    """Of the experts that were asked for while decoding."""
+
+    vram_hits: Share
+    ram_hits: Share
+    drive_reads: Share
+
+    @model_validator(mode="after")
+    def _add_up(self) -> Self:
+        if not math.isclose(self.vram_hits + self.ram_hits + self.drive_reads, 1, abs_tol=1e-3):
+            raise ValueError("the shares do not add up to 1")
+        return self
+
+
+class ColdStart(Record):
+    """The first tokens after loading."""
+
+    first_token_s: Measure
+    tokens_per_s: Measure
+    experts: ExpertShares
+
+
+class ExpertCaches(Record):
+    vram_bytes: Count
+    ram_bytes: Count
+    vram_share: Share  # of the experts
+    ram_share: Share  # of the experts, leaving out copies of what VRAM holds
+    total_bytes: Annotated[Count, Field(ge=1)]  # of all the experts
+    used_bytes_per_token: Count
+    read_bytes_per_token: Amount
+    uploaded_bytes_per_token: Amount
+    spilled_bytes_per_token: Amount  # from VRAM back to RAM
+    wasted_bytes_per_token: Amount  # of those read and uploaded
+    warm_up_tokens: Annotated[tuple[Count, ...], Field(min_length=1, max_length=MAX_SAMPLES, fail_fast=True)]
+    cold_start: ColdStart
 
 
 class QualityRecord(Record):
@@ -257,6 +298,8 @@ class Cell(Record):
     roofline: RooflineRecord | None = None
     roofline_fraction: Amount | None = None  # passes per second times `roofline.pass_s`
     drive_bytes_per_token: DriveBytes | None = None
+    experts: ExpertShares | None = None
+    expert_caches: ExpertCaches | None = None  # None if the experts are resident
     quality: QualityRecord | None = None
 
     timeline: Annotated[tuple[SpanRecord, ...], Field(max_length=20_000, fail_fast=True)] = ()  # one pass
@@ -272,6 +315,8 @@ class Cell(Record):
     def _ok_has_a_speed(self) -> Self:
         if self.status == "ok" and self.decode_tokens_per_s is None:
             raise ValueError("a cell that is ok needs decode_tokens_per_s")
+        if self.expert_caches and not self.experts:
+            raise ValueError("a cell with expert_caches needs experts")
         return self
 
 

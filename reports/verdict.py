@@ -13,6 +13,7 @@ from ntbench.reports.analysis.cells import (
     changes,
     compare_cells,
     decode,
+    hits_in_words,
     model_title,
     placement_in_words,
     reads_drive,
@@ -55,6 +56,7 @@ def findings(result: Result) -> dict[str, str]:
     answers = {
         "Where the speed comes from": _split(study),
         "The I/O path alone": _io_path(study),
+        "The expert caches": _expert_caches(study),
         "What limits it": bottleneck(study),
         "What to buy": what_to_buy(result, study),
         "Trading quality for speed": _lossy(study),
@@ -123,6 +125,14 @@ def _io_path(study: Study) -> Iterator[str]:
         mmaps = [study.baseline, *(cell for cell in rivals if cell.source.startswith("mmap"))]
         ratios = listed(against(compare_cells(cell, ours), SOURCE_NAMES[cell.source]) for cell in mmaps)
         yield f"Reading the same bytes from the same drive, {SOURCE_NAMES[ours.source]} is {ratios}."
+
+
+def _expert_caches(study: Study) -> Iterator[str]:
+    cell = study.best_plain
+    if cell.experts and cell.expert_caches:
+        cold = speed(cell.expert_caches.cold_start.tokens_per_s.median)
+        yield f"Once warm, {quoted(cell.name)} gets its experts {hits_in_words(cell.experts)}."
+        yield f"Its first tokens after loading come at {cold}."
 
 
 def _lossy(study: Study) -> Iterator[str]:

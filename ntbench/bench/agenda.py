@@ -84,6 +84,7 @@ def continued(earlier: Result, blank: Result, folder: Path) -> Result:
     return earlier.model_copy(
         update={
             "cells": tuple(old if repeats_done(old) else new for old, new in pairs),
+            "format_version": blank.format_version,
             "command": blank.command,
             "profile": blank.profile,
         }

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import re
 import shlex
@@ -60,9 +61,9 @@ def measure(program: Path, work: Work, profile: Profile, rig: Rig) -> Peer:
     workers, scrub = rig.workers, rig.scrub
     row = Peer(name=NAME, status="failed", model=work.task.subject.facts)
     try:
-        layers, budgets = _gpu_layers(work)
+        placement, budgets = _placement(work)
         counts = {"-p": len(work.prompt_ids), "-n": profile.tokens, "-r": profile.repeats}
-        options = counts | {"-t": work.settings.threads, "-ngl": layers, "-o": "json"}
+        options = counts | {"-t": work.settings.threads, **placement, "-o": "json"}
         arguments = [str(word) for pair in options.items() for word in pair]
         path = work.model.paths[0]
         command = scrub(shlex.join([_PROGRAM, "-m", path.name, *arguments]))
@@ -77,11 +78,12 @@ def measure(program: Path, work: Work, profile: Profile, rig: Rig) -> Peer:
         return row.model_copy(update={"reason": scrub(error.cause)})
 
 
-def _gpu_layers(work: Work) -> tuple[int, str]:
+def _placement(work: Work) -> tuple[dict[str, int], str]:
+    """The options that keep llama.cpp to the VRAM budget, and the same in words."""
     settings = work.settings
     cached = "No RAM budget applied: llama.cpp maps the file, and the page cache keeps what fits."
     if settings.backend != "cuda":
-        return 0, f"The same threads. {cached}"
+        return {"-ngl": 0}, f"The same threads. {cached}"
     usable = resolve(Settings("cuda", settings.threads, settings.vram_bytes, context=settings.context))
     plan = make_plans(work.model, usable).model
     total, room = len(work.model.layers), plan.tier_bytes("vram")
@@ -89,8 +91,12 @@ def _gpu_layers(work: Work) -> tuple[int, str]:
     if room < plan.pass_bytes:
         head = work.model.output.size_bytes
         layers = max(0, int((room - head) / (plan.pass_bytes - head) * total))
+    options, where = {"-ngl": layers}, f"{layers} layers on the GPU"
+    if plan.experts and not plan.experts.resident:
+        options["-ncmoe"] = math.ceil((1 - plan.experts.held.vram) * total)
+        where += f", with the experts of {options['-ncmoe']} on the CPU,"
     budget = format_size(settings.vram_bytes or 0)
-    return layers, f"The same threads, and {layers} layers on the GPU for a VRAM budget of {budget}. {cached}"
+    return options, f"The same threads, and {where} for a VRAM budget of {budget}. {cached}"
 
 
 def _run(command: list[str], model: Path, limit_s: float, progress: Progress) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from ntbench.common.errors import NtbenchError
 from ntbench.common.files import cache_folder, write_atomically
 from ntbench.common.sizes import GIB, MIB
+from ntbench.engine.models import open_model
 from ntbench.engine.settings import BackendName
 from ntbench.profiles.loader import BUILTIN_NAMES, load_profile, parse_profile
 from ntbench.profiles.schema import Profile
@@ -83,10 +84,15 @@ def remember(request: Request, profile: Profile, result: Result) -> None:
         write_atomically(_memo_path(result), TypeAdapter(_Memo).dump_json(_Memo(1, request, profile.text)))
 
 
+def _default_profile(request: Request) -> str:
+    mixtures = request.models and all(open_model(path).config.experts for path in request.models)
+    return "experts" if mixtures else "quick"
+
+
 def complete(request: Request, earlier: Result | None) -> tuple[Request, Profile]:
     """The request and its profile. When resuming, what is not given again is as it was."""
     if earlier is None:
-        return request, load_profile(request.profile or "quick")
+        return request, load_profile(request.profile or _default_profile(request))
     try:
         memo = TypeAdapter(_Memo).validate_json(_memo_path(earlier).read_bytes())
     except (OSError, ValidationError):

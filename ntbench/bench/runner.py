@@ -88,7 +88,7 @@ class Runner:
             try:
                 slot.route = self._rig.testbed.route(slot.work)
                 plan = slot.work.plan(slot.route.bandwidths)
-                if slot.cell.source in STAGED_SOURCES and not plan.tier_bytes("drive"):
+                if slot.cell.source in STAGED_SOURCES and not plan.reads_the_drive:
                     raise UnavailableError("The model fits in memory, so this cell would not read the drive.")
             except NtbenchError as error:
                 slot.stop(error, failed=not isinstance(error, UnavailableError | InputError))
@@ -163,6 +163,7 @@ class Runner:
             seconds=estimate.decode_limit_s(work, self._profile),
             least_tokens=self._compared_tokens(slot) if first else 0,
             with_timeline=first,
+            warming_ids=work.warming_ids,
         )
 
     def _compared_tokens(self, slot: Slot) -> int:

@@ -20,7 +20,9 @@ def command(
             show_default=False,
         ),
     ] = None,
-    profile: Annotated[str | None, value("NAME_OR_FILE", "The cells to run. Default: quick.")] = None,
+    profile: Annotated[
+        str | None, value("NAME_OR_FILE", "The cells to run. Default: quick, or experts for a mixture.")
+    ] = None,
     output: Annotated[
         Path | None, value("FOLDER", "Default: a new folder in ntbench-reports/.", "--output", "-o")
     ] = None,

@@ -25,6 +25,8 @@ _COLUMNS = ("tok/s", "Interval", "Speed-up", "Roofline", "Read/plan", "KL")
 def show(result: Result, folder: Path) -> None:
     output = console()
     output.print(_table(result))
+    if any(cell.status == "ok" and cell.expert_caches for cell in result.cells):
+        output.print(_experts_table(result))
     for paragraph in (_remarks(result), verdict(result), _where(result, folder)):
         if text := "\n".join(map(wording.plain_lines, paragraph)):
             output.print(f"{text}\n", soft_wrap=True)
@@ -47,6 +49,19 @@ def _table(result: Result) -> Table:
     for peer in result.peers:
         figures = _speed(peer.decode_tokens_per_s) if peer.decode_tokens_per_s else ("failed",)
         table.add_row(Text(wording.plain(f"{peer.name} {peer.model.quant}")), *figures)
+    return table
+
+
+def _experts_table(result: Result) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("Experts", overflow="fold")
+    for column in ("VRAM hits", "RAM hits", "Drive reads", "Cold tok/s"):
+        table.add_column(column, justify="right", overflow="fold")
+    for cell in result.cells:
+        if cell.status == "ok" and cell.experts and cell.expert_caches:
+            shares = (f"{share:.1%}" if share else "" for _tier, share in cell.experts)
+            cold = wording.figure(cell.expert_caches.cold_start.tokens_per_s.median)
+            table.add_row(Text(wording.plain(cell.name)), *shares, cold)
     return table
 
 

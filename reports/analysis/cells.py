@@ -3,7 +3,7 @@
 from enum import Enum
 
 from ntbench.common.sizes import format_size
-from ntbench.reports.result import Cell, Measure, ModelFacts, Source, Stage, TierBytes
+from ntbench.reports.result import Cell, ExpertShares, Measure, ModelFacts, Source, Stage, TierBytes
 from ntbench.reports.stats import Comparison, compare
 from ntbench.reports.wording import listed, percent, short
 
@@ -80,7 +80,9 @@ def is_resident(cell: Cell, tiers: TierBytes | None = None) -> bool:
     """Whether all weights are in the fastest memory, as the cell placed them or as in `tiers`."""
     if (tiers := tiers or cell.tier_bytes) is None:
         return False
-    return pass_bytes(tiers) == (tiers.vram if cell.settings.backend == "cuda" else tiers.ram)
+    return not cell.expert_caches and pass_bytes(tiers) == (
+        tiers.vram if cell.settings.backend == "cuda" else tiers.ram
+    )
 
 
 def is_unlimited(cell: Cell) -> bool:
@@ -144,11 +146,20 @@ def model_title(model: ModelFacts) -> str:
 def placement_in_words(cell: Cell) -> str:
     """Such as "25% in VRAM and 75% on the drive"."""
     tiers = cell.tier_bytes
+    if caches := cell.expert_caches:
+        held = {"in VRAM": caches.vram_share, "in RAM": caches.ram_share}
+        words = listed(f"{percent(share)} {place}" for place, share in held.items() if share)
+        return words.replace("% ", "% of the experts ", 1)
     if tiers is None or not pass_bytes(tiers):
         return ""
     places = {"in VRAM": tiers.vram, "in RAM": tiers.ram + tiers.cpu, "on the drive": tiers.drive}
     shares = {place: size / pass_bytes(tiers) for place, size in places.items() if size}
     return listed(f"{'all' if share == 1 else percent(share)} {place}" for place, share in shares.items())
+
+
+def hits_in_words(shares: ExpertShares) -> str:
+    places = {"VRAM": shares.vram_hits, "RAM": shares.ram_hits, "the drive": shares.drive_reads}
+    return listed(f"{percent(share)} from {place}" for place, share in places.items() if share)
 
 
 def budgets_in_words(cell: Cell) -> str:

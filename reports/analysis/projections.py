@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from ntbench.common.sizes import format_size
 from ntbench.reports.analysis.cells import is_resident, speed_of
 from ntbench.reports.analysis.study import Study
-from ntbench.reports.result import Cell, RooflineRecord, Stage, TierBytes
+from ntbench.reports.result import Cell, ExpertCaches, RooflineRecord, Stage, TierBytes
 
 WORTH_BUYING = 1.05
 _NEARLY_DOUBLE = 1.05  # a tier meant for half the weights holds a few rows less than half
@@ -34,6 +35,9 @@ def projections(study: Study, cell: Cell) -> list[Projection]:
     tiers, roofline = cell.tier_bytes, cell.roofline
     if tiers is None or roofline is None or not any(roofline.stage_s.values()):
         return []
+    if cell.expert_caches:
+        cached = _with_caches(cell, cell.expert_caches, roofline, study.resident_twin(cell))
+        return sorted(cached, key=lambda projection: -projection.ratio)
     on_gpu = cell.settings.backend == "cuda"
     at_limit = min(1, roofline.pass_s * speed_of(cell) / cell.tokens_per_pass)
     twin = study.resident_twin(cell)
@@ -48,6 +52,48 @@ def projections(study: Study, cell: Cell) -> list[Projection]:
             ratio = most if fits else min(ratio, most)
         found.append(Projection(upgrade.part, upgrade.amount, speed_of(cell) * ratio, ratio))
     return sorted(found, key=lambda projection: -projection.ratio)
+
+
+def _with_caches(
+    cell: Cell, caches: ExpertCaches, roofline: RooflineRecord, twin: Cell | None
+) -> Iterator[Projection]:
+    """A pass waits for its misses, so an upgrade takes a part of those waits off its time."""
+    assert cell.experts
+    drive, pcie, more_ram, more_vram, faster_ram = PARTS
+    pass_s = cell.tokens_per_pass / speed_of(cell)
+    drive_s, link_s, ram_s = (roofline.stage_s.get(stage, 0.0) for stage in ("drive", "link", "ram"))
+    least_s = min(pass_s, twin.tokens_per_pass / speed_of(twin)) if twin else max(pass_s / 10, ram_s)
+    # Misses reach only a part of their bandwidths, which a resident cell reveals.
+    slowdown = (pass_s - least_s) / (drive_s + link_s) if twin and drive_s + link_s else 1.0
+
+    def saving(part: str, amount: str, saved_s: float) -> Projection:
+        ratio = pass_s / max(pass_s - saved_s, pass_s / 100 if part == faster_ram else least_s)
+        return Projection(part, amount, speed_of(cell) * ratio, ratio)
+
+    held, found = min(1.0, caches.vram_share + caches.ram_share), 1 - cell.experts.drive_reads
+    yield saving(drive, "twice the bandwidth", drive_s / 2)
+    added = min(caches.ram_share, 1 - held)
+    saved_s = drive_s * _misses_avoided(found, held, added)
+    yield saving(more_ram, _amount(round(added * caches.total_bytes)), slowdown * saved_s)
+    if cell.settings.backend == "cuda":
+        yield saving(pcie, "twice the bandwidth", link_s / 2)
+        added = min(caches.vram_share, 1 - caches.vram_share)
+        saved_s = drive_s * _misses_avoided(found, held, added)
+        saved_s += link_s * _misses_avoided(cell.experts.vram_hits, caches.vram_share, added)
+        yield saving(more_vram, _amount(round(added * caches.total_bytes)), slowdown * saved_s)
+    else:
+        yield saving(faster_ram, "twice the bandwidth", ram_s / 2)
+
+
+def _misses_avoided(hit_rate: float, share: float, added: float) -> float:
+    """On real routing, the hit rate and the cache's share of the experts rise by equal probits."""
+    if share + added >= 1 - 1e-9:
+        return 1.0
+    if not (0 < hit_rate < 1 and share > 0):
+        return 0.0
+    normal = NormalDist()
+    probit = normal.inv_cdf(hit_rate) + normal.inv_cdf(share + added) - normal.inv_cdf(share)
+    return 1 - normal.cdf(-probit) / (1 - hit_rate)
 
 
 def stage_bytes(tiers: TierBytes, on_gpu: bool) -> dict[Stage, int]:

@@ -51,6 +51,11 @@ def bottlenecks(subject: ReportData) -> Iterator[Element]:
         "speed that the slowest stage allows, at the bandwidth measured on this machine. Near 100% of it, "
         "only fewer bytes, more tokens per pass or better hardware can help."
     )
+    if any(cell.expert_caches for cell in cells):
+        yield Paragraph(
+            "Of experts, the roofline counts the bytes that the caches really missed. A layer must wait for "
+            "its own misses, so their stages follow each other, and such a cell stays further below it."
+        )
     caption = left_out(len(bars))
     if any(bar.end > 1 for bar in bars):
         caption += " Above 100%, the stage ran faster than when its bandwidth was measured."
@@ -81,7 +86,7 @@ def _read_per_token(cell: Cell) -> TableCell:
 def placements(subject: ReportData) -> Iterator[Element]:
     sharing: dict[tuple[TierBytes, ...], list[Cell]] = {}
     for cell in subject.cells:
-        if cell.placement:
+        if cell.placement and not cell.experts:  # a cache has no fixed place for a layer
             sharing.setdefault(cell.placement, []).append(cell)
     maps = []
     for layers, cells in list(sharing.items())[:_MOST_MAPS]:
@@ -117,6 +122,11 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
         "With a faster part, the time that a pass takes beyond the roofline stays the same. With more "
         "memory, the cell reaches the same share of the new roofline."
     )
+    if cell.expert_caches:
+        yield Paragraph(
+            "For experts, only the time spent on misses changes. A larger cache's hit rate is estimated "
+            "from the measured one."
+        )
     measured = speed_of(cell)
     bars = [Bar(subject.row(cell, speed(measured), "measured"), Fill("Measured", "blue"), measured)]
     for option in options:

@@ -142,5 +142,6 @@ def _checks(result: Result) -> str:
         tokens = f"The tokens of {counted(check.compared, 'cell')} were compared, and agree where they must."
     else:
         tokens = "No two cells had to give the same tokens."
-    drive = "The bytes that each cell read from the drive were counted and compared with its plan."
+    wanted = "what its caches missed" if any(cell.expert_caches for cell in result.cells) else "its plan"
+    drive = f"The bytes that each cell read from the drive were counted and compared with {wanted}."
     return " ".join([tokens, *check.ties, drive])

@@ -13,6 +13,7 @@ from ntbench.bench.workers.disturbance import Disturbance
 from ntbench.bench.workers.repeat import Sample, TimedPass
 from ntbench.common.sizes import GIB, MIB
 from ntbench.common.temperature import TemperatureLog
+from ntbench.engine.planning import Traffic
 from ntbench.reports.result import Cell, DriveRecord, ModelFacts, SettingsRecord
 from tests.bench import fake_nvml
 
@@ -22,7 +23,7 @@ CELL = Cell(name="a", status="not_run", model=ModelFacts(name="m"), settings=Set
 def sample(*, read_share=1.0, vram_bytes=None, **disturbance):
     """Four timed tokens of 1 GB each from the drive, between the seconds 1 and 3."""
     return Sample(
-        plan=SimpleNamespace(tier_bytes=lambda tier: 10**9),
+        plan=SimpleNamespace(dense_traffic=Traffic(drive=10**9, link=0, vram=0, ram=0), experts=None),
         load_s=1,
         first_token_s=1,
         passes=[TimedPass([7], 0.5 * number, 0, number * 10**9) for number in range(1, 7)],

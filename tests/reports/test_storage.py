@@ -101,7 +101,7 @@ def test_a_resaved_result_is_the_same_result(path, resave):
         ("<!doctype html>", "is a page"),
         ("[1, 2]", "not an ntbench result"),
         ('{"format_version": true}', "not an ntbench result"),
-        ('{"format_version": 2, "anything": []}', "has format version 2; this ntbench reads up to 1"),
+        ('{"format_version": 3, "anything": []}', "has format version 3; this ntbench reads up to 2"),
         ('{"format_version": 1,\n "cells": [', "Line 2"),
         ('{"format_version": 1, "cells": [], "cells": []}', "'cells' twice"),
         ("[" * 100_000, "nests too deeply"),
@@ -152,7 +152,7 @@ def test_a_result_too_large_to_read_again_sheds_traces_and_keeps_its_samples(thr
 
 def test_indentation_gives_way_before_any_data_does(three_tiers, saved, monkeypatch):
     indented = (saved(three_tiers, "roomy") / "result.json").read_text()
-    assert indented.startswith('{\n  "format_version": 1,\n')
+    assert indented.startswith('{\n  "format_version": 2,\n')
     monkeypatch.setattr(storage, "MAX_BYTES", len(indented) * 6 // 10)
     assert load_result(saved(three_tiers)) == three_tiers
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ntbench.bench.matrix.work import Work
+from ntbench.bench.workers import cache_warming
 from ntbench.bench.workers.repeat import LEAST_PASSES, WARM_UP_PASSES
 from ntbench.engine.evaluation import WINDOW
 from ntbench.engine.planning import Bandwidths, Plan
@@ -18,6 +19,7 @@ _COST_PROBE_PASSES = 15
 _SCORING_PASSES = 4  # two windows, and as much again for their logits and the sample
 _TRIALS_PER_SUBLAYER = 2  # in the damage search
 _MOST_COMPARED = 256
+_USUAL_WARMING_TOKENS = 192
 # Speculation's gain varies along a text, so it gets a longer stretch.
 _DRAFT_TIME_FACTOR = 3
 
@@ -37,18 +39,25 @@ class Pace:
     load_s: float
     pass_s: float
     batched_token_s: float
+    warms_caches: bool = False
 
     @classmethod
     def of(cls, work: Work, plan: Plan, bandwidths: Bandwidths) -> "Pace":
         backend, kept = work.settings.backend or "cpu", 1 - work.task.point.skip
         drive_bandwidth = bandwidths.drive_bytes_per_s or _ASSUMED_DRIVE_BYTES_PER_S
-        drive_bytes, stages = plan.tier_bytes("drive"), plan.roofline(bandwidths).stage_s
+        drive_bytes, stages = plan.traffic.drive, plan.roofline(bandwidths).stage_s
         reading_s = drive_bytes / drive_bandwidth * _SLOWDOWN.get(work.settings.source, _USUAL_SLOWDOWN)
         computing_s = _USUAL_SLOWDOWN * (stages.get("vram", 0) + stages.get("ram", 0))
+        pass_s = max(reading_s, computing_s, stages.get("link", 0), 1e-4)
+        loaded_bytes = plan.pass_bytes - plan.tier_bytes("drive")
+        if experts := plan.experts:
+            pass_s = max(plan.predicted_pass_s(bandwidths), reading_s + computing_s)
+            loaded_bytes += experts.ram_cache_bytes or experts.total_bytes
         return cls(
-            load_s=_START_S[backend] + (plan.pass_bytes - drive_bytes) / drive_bandwidth,
-            pass_s=kept * max(reading_s, computing_s, stages.get("link", 0), 1e-4),
+            load_s=_START_S[backend] + loaded_bytes / drive_bandwidth,
+            pass_s=kept * pass_s,
             batched_token_s=kept * computing_s / _BATCH_GAIN[backend],
+            warms_caches=bool(experts and not experts.resident),
         )
 
     def batch_s(self, tokens: int) -> float:
@@ -58,6 +67,8 @@ class Pace:
         limit_s = decode_limit_s(work, profile)
         decode_s = max(self.pass_s, min(limit_s, profile.tokens * self.pass_s))
         warm_up_s = min(limit_s / 2, WARM_UP_PASSES * self.pass_s)
+        if self.warms_caches:
+            warm_up_s += min(cache_warming.TIME_FACTOR * limit_s, _USUAL_WARMING_TOKENS * self.pass_s)
         probe_s = _COST_PROBE_PASSES * self.pass_s if work.task.point.draft else 0
         prompts_s = 2 * self.batch_s(len(work.prompt_ids))
         return self.load_s + probe_s + warm_up_s + prompts_s + self.pass_s + decode_s

@@ -34,12 +34,12 @@ class Subject:
 
     @property
     def pass_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in self.model.reading_order(self.model.sublayers))
+        return self.model.sublayer_bytes(*self.model.sublayers) + self.model.output.size_bytes
 
     @property
     def facts(self) -> ModelFacts:
         model = self.model
-        matrices = {model.embedding, *model.reading_order(model.sublayers)}
+        matrices = {model.embedding, *model.stored_matrices(model.sublayers)}
         return ModelFacts(
             name=model.name,
             fingerprint=model.fingerprint,

@@ -63,6 +63,8 @@ def _with_budgets(point: Point, subject: Subject, flags: Settings) -> Point:
     vram = None
     if flags.backend == "cuda":
         vram = flags.vram_bytes or subject.scaled(point.vram, vram_overhead_bytes(subject.model, flags))
+    elif subject.model.config.experts:  # the CPU has one cache, so cells that differ in a second are the same
+        point = replace(point, ram_share=1.0)
     return replace(point, vram=vram, ram=flags.ram_bytes or subject.scaled(point.ram))
 
 

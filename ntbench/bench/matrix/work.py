@@ -7,6 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from ntbench.bench.matrix.tasks import Task
+from ntbench.bench.workers import cache_warming
 from ntbench.common.errors import InputError, NtbenchError, UnavailableError
 from ntbench.common.sizes import format_size, round_up
 from ntbench.engine.evaluation import builtin_text
@@ -30,6 +31,7 @@ class Work:
     settings: Settings  # resolved, with nothing skipped yet
     prompt_ids: tuple[int, ...]
     draft: Model | None
+    warming_ids: tuple[int, ...]  # for a mixture's caches
 
     @property
     def model(self) -> Model:
@@ -62,11 +64,11 @@ class Work:
         if point.offload != "stream" and self.settings.backend != "cuda":
             raise UnavailableError("The offload of the RAM tier needs a GPU.")
         plan = make_plans(self.model, self.settings, bandwidths, self.draft).model
-        fitting_bytes = plan.tier_bytes(plan.resident_tier)
-        if point.placement == "resident" and fitting_bytes < plan.pass_bytes:
+        if point.placement == "resident" and not plan.all_resident:
+            whole_bytes = plan.pass_bytes + (plan.experts.total_bytes if plan.experts else 0)
             raise UnavailableError(
                 f"The model does not fit: {plan.resident_tier.upper()} has room for "
-                f"{format_size(fitting_bytes)} of its {format_size(plan.pass_bytes)}."
+                f"{format_size(plan.kept_bytes(plan.resident_tier))} of its {format_size(whole_bytes)}."
             )
         return plan
 
@@ -101,7 +103,7 @@ class Work:
 
 def prepare(tasks: Sequence[Task], profile: Profile, machine: Settings) -> list[Work]:
     """`machine` has the back end, the threads and the memory that is free."""
-    prompt_of, draft_of = cache(_prompt_ids), cache(open_draft)
+    prompt_of, draft_of, warming_of = cache(_prompt_ids), cache(open_draft), cache(_warming_ids)
     works = []
     for task in tasks:
         model, point = task.subject.model, task.point
@@ -126,7 +128,7 @@ def prepare(tasks: Sequence[Task], profile: Profile, machine: Settings) -> list[
             settings, resident_share=resident_share, ram_share=ram_share, offload=point.offload
         )
         draft = draft_of(model, point.draft) if isinstance(point.draft, Path) else None
-        works.append(Work(task, settings, prompt_ids, draft))
+        works.append(Work(task, settings, prompt_ids, draft, warming_of(model, prompt_ids[-1])))
     return works
 
 
@@ -143,6 +145,18 @@ def _prompt_ids(model: Model, text: str | None, count: int | None) -> tuple[int,
     return (*start, *islice(cycle(ids), count))[:count]
 
 
+def _warming_ids(model: Model, last_prompt_id: int) -> tuple[int, ...]:
+    """A synthetic mixture counts up from its prompt's last token, so its text stays far from that one."""
+    if not model.config.experts:
+        return ()
+    if not model.synthetic:
+        return tuple(Tokenizer(model).encode(builtin_text("calibration")))
+    vocabulary = model.config.vocabulary
+    count = min(cache_warming.PROMPT_TOKENS + cache_warming.MOST_TOKENS, vocabulary // 2)
+    first = last_prompt_id - vocabulary // 4 - count
+    return tuple(token % vocabulary for token in range(first, first + count))
+
+
 def _shares(task: Task, settings: Settings) -> tuple[float, float]:
     if task.point.placement == "drive":
         return 0.0, 0.0
@@ -156,4 +170,4 @@ def _fits(model: Model, settings: Settings) -> bool:
         plan = make_plans(model, settings).model
     except NtbenchError:  # the cell's own plan will say why
         return False
-    return plan.tier_bytes(plan.resident_tier) == plan.pass_bytes
+    return plan.all_resident

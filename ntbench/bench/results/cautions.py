@@ -1,6 +1,7 @@
 """Reasons to doubt a cell's figures. Each warning begins with its kind, and a cell keeps one of a kind."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers.repeat import Sample
@@ -16,6 +17,7 @@ _BUSY_LEAST_S = 0.1  # the kernel counts in ticks of 10 ms
 _CEILING_TOLERANCE = 1.1
 _PLACEMENT_TOLERANCE = 0.02
 _SKIP_TOLERANCE = 0.04
+_LEAST_NEW_PAIRS = 0.5  # of neighbouring tokens; prose has over 0.8
 
 
 def merged(earlier: Iterable[str], new: Iterable[str]) -> tuple[str, ...]:
@@ -29,6 +31,7 @@ def of_repeat(cell: Cell, sample: Sample, recorder: Recorder) -> Iterator[str]:
     """`cell` is as it was before this repeat."""
     yield from sample.warnings
     yield from _drive_bytes(sample, recorder.drives)
+    yield from _expert_caches(sample)
     yield from _machine(sample)
     yield from _sensors(sample, recorder)
     yield from _memory(cell, sample)
@@ -52,10 +55,11 @@ def of_cell(cell: Cell) -> Iterator[str]:
 
 
 def _drive_bytes(sample: Sample, drives: Sequence[DriveRecord]) -> Iterator[str]:
-    planned, measured = sample.plan.tier_bytes("drive"), sample.drive_bytes_per_pass
+    planned, measured = sample.traffic.drive, sample.drive_bytes_per_pass
     if not planned:
         return
-    counts = f"{format_size(measured)} a pass came from the drive, and the plan has {format_size(planned)}"
+    wanted = "the caches missed" if sample.warming else "the plan has"
+    counts = f"{format_size(measured)} a pass came from the drive, and {wanted} {format_size(planned)}"
     if measured < (1 - DRIVE_TOLERANCE) * planned:
         yield (
             f"Served from the page cache: only {counts}. This is not the drive's speed. "
@@ -70,6 +74,19 @@ def _drive_bytes(sample: Sample, drives: Sequence[DriveRecord]) -> Iterator[str]
             f"Faster than the drive's link: {format_rate(rate)} over a link that carries "
             f"{format_rate(sum(limits))}. A cache served some of it."
         )
+
+
+def _expert_caches(sample: Sample) -> Iterator[str]:
+    if not sample.warming:
+        return
+    if not sample.warming.settled:
+        yield (
+            f"Caches not settled: the warm-up ended after {sample.warming.tokens} tokens, before the hit "
+            "rates had levelled off. A long run may be faster. A larger `seconds` gives it more time."
+        )
+    pairs = list(pairwise(sample.token_ids))
+    if len(set(pairs)) < _LEAST_NEW_PAIRS * len(pairs):
+        yield "Repetitive text: the model looped, which flatters the caches. Set another `prompt`."
 
 
 def _machine(sample: Sample) -> Iterator[str]:
@@ -102,7 +119,12 @@ def _memory(cell: Cell, sample: Sample) -> Iterator[str]:
     if cell.tier_bytes and cell.decode_tokens_per_s:
         plan, before = sample.plan, cell.tier_bytes
         moved = max(abs(plan.tier_bytes("vram") - before.vram), abs(plan.tier_bytes("drive") - before.drive))
-        if moved > _PLACEMENT_TOLERANCE * plan.pass_bytes:
+        whole_bytes = plan.pass_bytes
+        if experts := plan.experts:  # its tiers' bytes follow the hit rates, so compare the caches' sizes
+            caches, whole_bytes = cell.expert_caches, experts.total_bytes
+            vram, ram = (caches.vram_bytes, caches.ram_bytes) if caches else (0, 0)
+            moved = max(abs(experts.vram_cache_bytes - vram), abs(experts.ram_cache_bytes - ram))
+        if moved > _PLACEMENT_TOLERANCE * whole_bytes:
             yield (
                 f"Placement changed: {format_size(moved)} was in another tier from one repeat to the next, "
                 "since free memory changed. Fix the budgets with --vram and --ram."

@@ -8,10 +8,11 @@ from itertools import pairwise
 from typing import Any
 
 from ntbench.bench.results import cautions, tokens
+from ntbench.bench.results.experts import expert_fields
 from ntbench.bench.telemetry.sensors import Recorder
 from ntbench.bench.workers.repeat import Repeat, Sample
 from ntbench.engine.models import Model
-from ntbench.engine.planning import Bandwidths, Plan
+from ntbench.engine.planning import Bandwidths, Roofline, Traffic
 from ntbench.reports.result import (
     MAX_PLACEMENT_ROWS,
     Cell,
@@ -38,10 +39,7 @@ def with_repeat(
     cell: Cell, model: Model, repeat: Repeat, sample: Sample, recorder: Recorder, room: int
 ) -> Cell:
     """`room` is how many values the cell's series and placement may hold together."""
-    done = repeats_done(cell)
-
-    def extended(measure: Measure | None, value: float) -> Measure:
-        return Measure.of((*(measure.samples if measure else ()), value))
+    done, extended = repeats_done(cell), Measure.extended
 
     def mean(earlier: float | None, value: float | None) -> float | None:
         if earlier is None or value is None:
@@ -52,13 +50,18 @@ def with_repeat(
     tokens_per_pass = mean(cell.tokens_per_pass, sample.timed_tokens / len(sample.timed)) or 1.0
     counted = cell.drive_bytes_per_token.measured if cell.drive_bytes_per_token else None
     counted_per_pass = mean(counted and counted * cell.tokens_per_pass, sample.drive_bytes_per_pass) or 0.0
-    roofline = _roofline(sample.plan, repeat.bandwidths)
-    placement = _placement(model, sample.plan, min(MAX_PLACEMENT_ROWS, room // 28))
+    planned = (
+        cell.drive_bytes_per_token.planned * cell.tokens_per_pass if cell.drive_bytes_per_token else None
+    )
+    # A dense plan says what is read. Of experts, it is what this repeat and the earlier ones missed.
+    planned_per_pass = mean(planned if cell.experts else None, sample.traffic.drive) or 0.0
+    roofline = _roofline(sample.traffic._replace(drive=round(planned_per_pass)), repeat.bandwidths)
+    placement = _placement(model, sample, min(MAX_PLACEMENT_ROWS, room // 28))
     cpu_s = sample.passes[-1].cpu_s - sample.passes[1].cpu_s
     warnings = [*_unsteady(cell, sample), *cautions.of_repeat(cell, sample, recorder)]
     return updated(
         cell,
-        drives=tuple(drive.name for drive in recorder.drives if sample.plan.tier_bytes("drive")),
+        drives=tuple(drive.name for drive in recorder.drives if sample.plan.reads_the_drive),
         token_ids=cell.token_ids or tuple(sample.token_ids[: repeat.least_tokens]),
         decode_tokens_per_s=speed,
         prompt_tokens_per_s=extended(cell.prompt_tokens_per_s, len(repeat.prompt_ids) / sample.first_token_s),
@@ -71,7 +74,7 @@ def with_repeat(
         roofline=roofline,
         roofline_fraction=roofline and speed.median / tokens_per_pass * roofline.pass_s,
         drive_bytes_per_token=DriveBytes(
-            planned=sample.plan.tier_bytes("drive") / tokens_per_pass,
+            planned=planned_per_pass / tokens_per_pass,
             measured=counted_per_pass / tokens_per_pass,
         ),
         timeline=cell.timeline or _timeline(sample, min(_MAX_SPANS, room // 12)),
@@ -85,6 +88,7 @@ def with_repeat(
         peak_rss_bytes=max(cell.peak_rss_bytes or 0, sample.peak_rss_bytes),
         peak_vram_bytes=max(cell.peak_vram_bytes or 0, sample.vram_bytes or 0) or None,
         warnings=cautions.merged(cell.warnings, warnings),
+        **expert_fields(cell, sample, done),
     )
 
 
@@ -99,16 +103,16 @@ def _waits(sample: Sample) -> Iterable[float]:
         yield from [round((step.ended_s - earlier.ended_s) / len(step.tokens), 7)] * len(step.tokens)
 
 
-def _roofline(plan: Plan, bandwidths: Bandwidths) -> RooflineRecord | None:
-    line = plan.roofline(bandwidths)
-    if not line.stage_s or (plan.tier_bytes("drive") and not bandwidths.drive_bytes_per_s):
+def _roofline(traffic: Traffic, bandwidths: Bandwidths) -> RooflineRecord | None:
+    line = Roofline.of(traffic, bandwidths)
+    if not line.stage_s or (traffic.drive and not bandwidths.drive_bytes_per_s):
         return None
     return RooflineRecord(stage_s=line.stage_s, bottleneck=line.bottleneck, pass_s=line.pass_s)
 
 
-def _placement(model: Model, plan: Plan, most_rows: int) -> tuple[TierBytes, ...]:
+def _placement(model: Model, sample: Sample, most_rows: int) -> tuple[TierBytes, ...]:
     """A row for each layer, or for each run of layers where there are too many, and one for the head."""
-    count = len(model.layers)
+    plan, count, hits = sample.plan, len(model.layers), _expert_tiers(sample)
     step = math.ceil(count / (most_rows - 1))
     running = set(plan.sublayers)
     row_of: dict[str, str] = {}
@@ -119,9 +123,20 @@ def _placement(model: Model, plan: Plan, most_rows: int) -> tuple[TierBytes, ...
         row = f"{first}-{last}" if last > first else str(first)
         row_of |= {tensor.name: row for tensor in model.matrices(sublayer)}
         sizes[row]["skipped"] += 0 if sublayer in running else model.sublayer_bytes(sublayer)
+        for layer in model.expert_layers(running & {sublayer}):
+            used_bytes = layer.config.used * layer.expert_bytes
+            sizes[row].update({tier: round(share * used_bytes) for tier, share in hits.items()})
     for piece in plan.pieces:
         sizes[row_of.get(piece.tensor.name, "output")][piece.tier] += piece.size_bytes
     return tuple(TierBytes(name=name, **tiers) for name, tiers in sizes.items())
+
+
+def _expert_tiers(sample: Sample) -> dict[str, float]:
+    if not (counts := sample.experts) or not counts.asked:
+        return {}
+    on_cpu = min(counts.on_cpu, counts.ram_hits)
+    found = {"vram": counts.vram_hits, "ram": counts.ram_hits - on_cpu, "cpu": on_cpu}
+    return {tier: count / counts.asked for tier, count in (found | {"drive": counts.drive_reads}).items()}
 
 
 def _sum(placement: Sequence[TierBytes]) -> TierBytes:

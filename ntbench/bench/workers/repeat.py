@@ -3,20 +3,21 @@
 import math
 import resource
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
+from ntbench.bench.workers import cache_warming
 from ntbench.bench.workers.disturbance import Disturbance, watch_machine
 from ntbench.common.errors import InputError
 from ntbench.common.files import changed_error
 from ntbench.common.progress import Progress
 from ntbench.common.temperature import TemperatureLog
-from ntbench.engine.llm import LLM, Span
+from ntbench.engine.llm import LLM, ExpertCounts, Span
 from ntbench.engine.models import Model, open_model
-from ntbench.engine.planning import Bandwidths, Plan
+from ntbench.engine.planning import Bandwidths, Plan, Traffic
 from ntbench.engine.settings import Settings
 
 WARM_UP_PASSES = 4
@@ -50,6 +51,7 @@ class TimedPass:
     ended_s: float  # by `time.perf_counter`, which all processes share
     cpu_s: float
     drive_bytes: int  # a running count
+    experts: ExpertCounts | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Sample:
     vram_bytes: int | None
     warnings: tuple[str, ...] = ()  # the engine's
     temperatures: tuple[TemperatureLog, ...] = ()  # of the drives that our own driver has
+    warming: cache_warming.Warming | None = None  # where experts have caches
 
     @property
     def token_ids(self) -> list[int]:
@@ -86,6 +89,25 @@ class Sample:
     def decode_s(self) -> float:
         return self.passes[-1].ended_s - self.passes[1].ended_s
 
+    @property
+    def experts(self) -> ExpertCounts | None:
+        """Over the timed passes."""
+        first, last = self.passes[1].experts, self.passes[-1].experts
+        return last.since(first) if first and last else None
+
+    @property
+    def traffic(self) -> Traffic:
+        """Of one timed pass. The experts' part is what the caches really missed, without padding."""
+        dense, plan, counts = self.plan.dense_traffic, self.plan.experts, self.experts
+        if not plan or not counts or not counts.asked:
+            return dense
+        payload = 1 - counts.wasted_bytes / max(1, counts.read_bytes + counts.uploaded_bytes)
+        read, uploaded = (
+            round(size * payload / len(self.timed)) for size in (counts.read_bytes, counts.uploaded_bytes)
+        )
+        on_cpu = plan.token_bytes * counts.on_cpu // counts.asked if plan.on_gpu else plan.token_bytes
+        return dense.plus(Traffic(drive=read, link=uploaded, vram=plan.token_bytes - on_cpu, ram=on_cpu))
+
 
 @dataclass(frozen=True)
 class Repeat:
@@ -97,6 +119,7 @@ class Repeat:
     seconds: float  # ends the decoding before `tokens`...
     least_tokens: int  # ...but not before this many
     with_timeline: bool
+    warming_ids: tuple[int, ...] = ()  # another text than the prompt's, for a mixture of experts
 
     def __call__(self, progress: Progress) -> Sample:
         began_s = time.perf_counter()
@@ -104,27 +127,28 @@ class Repeat:
         header_s = time.perf_counter() - began_s
         with LLM(model, self.settings, bandwidths=self.bandwidths, progress=progress) as llm:
             temperatures = tuple(llm.engine.watch_drive_temperature())
-            slow = self._warm_up(llm, progress)
+            warming, experts = None, llm.engine.plan.experts
+            if experts and not experts.resident:
+                limit_s = cache_warming.TIME_FACTOR * self.seconds
+                warming = cache_warming.warm_caches(llm, self.warming_ids, limit_s, progress)
+            slow = self._warm_up(llm, self.warming_ids[-len(self.prompt_ids) :] or self.prompt_ids, progress)
             llm.engine.sequence.truncate(0)  # or the timed prefill would reuse the warm-up's
             sample = self._measure(llm, header_s + llm.load_s, slow, progress)
-        return replace(sample, temperatures=temperatures)
+        return replace(sample, temperatures=temperatures, warming=warming)
 
-    def _generate(self, llm: LLM) -> Generator[list[int], None, None]:
-        return llm.passes(self.prompt_ids, None, ignore_stop=True)
-
-    def _warm_up(self, llm: LLM, progress: Progress) -> bool:
+    def _warm_up(self, llm: LLM, prompt_ids: tuple[int, ...], progress: Progress) -> bool:
         """Compile the kernels and record the pass. Returns whether one pass outlasts the time limit."""
         began_s = time.perf_counter()
         progress("Warming up", 0, WARM_UP_PASSES)
-        with closing(self._generate(llm)) as passes:
+        with closing(llm.passes(prompt_ids, None, ignore_stop=True)) as passes:
             for done, _ in enumerate(islice(passes, WARM_UP_PASSES), start=1):
                 progress("Warming up", done, WARM_UP_PASSES)
-                if llm.engine.plan.tier_bytes("drive") and time.perf_counter() - began_s > self.seconds / 2:
+                if llm.engine.plan.reads_the_drive and time.perf_counter() - began_s > self.seconds / 2:
                     return done == 1 and time.perf_counter() - began_s > self.seconds
         return False
 
     def _measure(self, llm: LLM, load_s: float, slow: bool, progress: Progress) -> Sample:
-        engine, generation = llm.engine, self._generate(llm)
+        engine, generation = llm.engine, llm.passes(self.prompt_ids, None, ignore_stop=True)
         timeline: list[Span] = []
 
         def recorded_pass() -> Iterator[list[int]]:
@@ -144,12 +168,15 @@ class Repeat:
         count = math.ceil(len(self.prompt_ids) / engine.sequence.batch) + len(passes) - 1
         if self.with_timeline and not early:
             count += len(list(recorded_pass()))
+        drive_bytes_per_pass = (_settled_count(llm) - drive_bytes) / count
+        if engine.plan.experts:  # a prompt reads far more experts than a token does
+            drive_bytes_per_pass = (passes[-1].drive_bytes - passes[1].drive_bytes) / len(passes[2:])
         return Sample(
             plan=engine.plan,
             load_s=load_s,
             first_token_s=passes[0].ended_s - began_s,
             passes=passes,
-            drive_bytes_per_pass=(_settled_count(llm) - drive_bytes) / count,
+            drive_bytes_per_pass=drive_bytes_per_pass,
             disturbance=disturbance,
             timeline=timeline,
             peak_rss_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
@@ -162,9 +189,8 @@ class Repeat:
         passes: list[TimedPass] = []
         made = 0
         for tokens in generation:
-            passes.append(
-                TimedPass(tokens, time.perf_counter(), time.process_time(), llm.engine.counted_drive_bytes())
-            )
+            counts = llm.engine.counted_drive_bytes(), llm.engine.expert_counts()
+            passes.append(TimedPass(tokens, time.perf_counter(), time.process_time(), *counts))
             made += len(tokens)
             progress("Decoding", min(made, self.tokens - 1), self.tokens)
             if len(passes) >= LEAST_PASSES and made >= self.least_tokens:
