@@ -351,7 +351,7 @@ class ProfileRecord(Record):
 
 
 class Result(Record):
-    format_version: Count = FORMAT_VERSION
+    format_version: Count = 1  # saving raises it to FORMAT_VERSION
     ntbench_version: Text = ""
     started: Text = ""  # ISO 8601, in UTC
     elapsed_s: Amount = 0.0

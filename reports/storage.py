@@ -40,6 +40,7 @@ class ResultFile:
 
     def save(self, result: Result) -> None:
         """If `load_result` would find it too large, drop the traces of the last cells and add a note."""
+        result = result.model_copy(update={"format_version": FORMAT_VERSION})
         traced = len(result.cells)
         while True:
             parts = self._parts(result, traced, indented=True)

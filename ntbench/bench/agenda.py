@@ -53,6 +53,7 @@ def draw_up(request: Request, profile: Profile, say: Say, progress: Progress) ->
     scrub = Scrubber(_paths(request, works))
     host = describe_host(works[0].model.paths[0], scrub)
     blank = Result(
+        format_version=records.FORMAT_VERSION,
         ntbench_version=__version__,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         command=scrub(request.command()),

@@ -44,6 +44,8 @@ def timelines(subject: ReportData) -> Iterator[Element]:
             "A row that is never idle is the bottleneck. Rows that do not overlap waste time. Each pass has "
             "its own time scale, and was traced separately from the timed repeats."
         )
+        if any(cell.expert_caches and cell.settings.backend == "cuda" for cell in cells):
+            caption += " To be traced, a pass with expert caches runs without its CUDA graph, and is slower."
         title = "Reading, uploading and computing in one pass"
         yield Chart("timeline", title, caption, subject.labels(cells), partial(draw_timelines, passes))
 

@@ -5,11 +5,15 @@ import random
 from ntbench.common.sizes import GIB
 from ntbench.reports.analysis.projections import stage_bytes
 from ntbench.reports.result import (
+    FORMAT_VERSION,
     Ceilings,
     Cell,
     CheckRecord,
+    ColdStart,
     DriveBytes,
     DriveRecord,
+    ExpertCaches,
+    ExpertShares,
     GpuRecord,
     HostRecord,
     Measure,
@@ -156,6 +160,7 @@ def result_of(*cells, **fields):
         ],
     )
     defaults = {
+        "format_version": FORMAT_VERSION,
         "ntbench_version": "0.1.0",
         "started": "2026-01-01T12:00:00Z",
         "elapsed_s": 2400,
@@ -166,6 +171,63 @@ def result_of(*cells, **fields):
         "token_check": TokenCheck(compared=len(cells)),
     }
     return Result(cells=cells, **defaults | fields)
+
+
+def mixture_cell(name, vram, ram, vram_hits, drive_reads, source="direct", slowdown=1.5):
+    """Its caches hold these shares of 44 GiB of experts, of which a token uses 0.8 GiB."""
+    used, total, ram_hits = int(0.8 * GIB), 44 * GIB, 1 - vram_hits - drive_reads
+    hits = ExpertShares(vram_hits=vram_hits, ram_hits=ram_hits, drive_reads=drive_reads)
+    tiers = TierBytes(
+        vram=GIB + int(vram_hits * used), ram=int(ram_hits * used), drive=int(drive_reads * used)
+    )
+    stage_s = {stage: size / RATES[stage] for stage, size in stage_bytes(tiers, True).items() if size}
+    rate = 1 / (0.005 + slowdown * (stage_s.get("drive", 0) + stage_s.get("link", 0)))
+    caches = ExpertCaches(
+        vram_bytes=int(vram * total),
+        ram_bytes=int(ram * total) if drive_reads else total,
+        vram_share=vram,
+        ram_share=ram,
+        total_bytes=total,
+        used_bytes_per_token=used,
+        read_bytes_per_token=1.01 * tiers.drive,
+        uploaded_bytes_per_token=1.01 * (tiers.ram + tiers.drive),
+        spilled_bytes_per_token=tiers.drive,
+        wasted_bytes_per_token=0.01 * (tiers.ram + 2 * tiers.drive),
+        warm_up_tokens=[256] * 5,
+        cold_start=ColdStart(
+            first_token_s=around(1.5, name),
+            tokens_per_s=around(rate / 4, name),
+            experts=ExpertShares(vram_hits=0.5, ram_hits=0.1, drive_reads=0.4),
+        ),
+    )
+    return Cell(
+        name=name,
+        status="ok",
+        model=ModelFacts(name="Example-80B-A3B", quant="Q4_K_M"),
+        source=source,
+        settings=SettingsRecord(backend="cuda", resident_share=vram, ram_share=ram if drive_reads else 1),
+        decode_tokens_per_s=around(rate, name),
+        tier_bytes=tiers,
+        roofline=RooflineRecord(
+            stage_s=stage_s, bottleneck=max(stage_s, key=stage_s.get), pass_s=max(stage_s.values())
+        ),
+        roofline_fraction=rate * max(stage_s.values()),
+        drive_bytes_per_token=DriveBytes(planned=tiers.drive, measured=1.01 * tiers.drive),
+        experts=hits,
+        expert_caches=caches if vram < 1 else None,
+    )
+
+
+def mixture():
+    return result_of(
+        mixture_cell("resident", 1, 0, 1, 0),
+        mixture_cell("VRAM 10%", 0.1, 0.9, 0.66, 0),
+        mixture_cell("VRAM 25%", 0.25, 0.75, 0.86, 0),
+        mixture_cell("VRAM 50%", 0.5, 0.5, 0.96, 0),
+        mixture_cell("RAM 10%", 0.25, 0.1, 0.86, 0.08),
+        mixture_cell("mmap", 0.25, 0.25, 0.86, 0.04, "mmap", slowdown=5),
+        mixture_cell("direct", 0.25, 0.25, 0.86, 0.04),
+    )
 
 
 def three_tiers():

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.image import imread
 
 from ntbench.reports.exports import as_csv, write_charts
-from tests.reports.made_up import HOSTILE, Q6, bare_cell, on_drive_of_kind, result_of
+from tests.reports.made_up import HOSTILE, Q6, bare_cell, mixture, on_drive_of_kind, result_of
 
 
 def rows_of(text, **dialect):
@@ -35,7 +35,7 @@ def test_the_csv_has_a_row_for_each_cell_and_peer_with_exact_figures(three_tiers
 
 
 def test_no_csv_column_is_always_empty(three_tiers):
-    rows = rows_of(as_csv([on_drive_of_kind(three_tiers, "virtual")], ["mine"]))
+    rows = rows_of(as_csv([on_drive_of_kind(three_tiers, "virtual"), mixture()], ["mine", "yours"]))
     assert [column for column in rows[0] if not any(row[column] for row in rows)] == []
 
 
