@@ -33,10 +33,10 @@ def synthetic(models_folder):
     """Opens a synthetic model such as ("8b", "q8_0"), after writing it if it is not there."""
 
     @cache
-    def model(size, quant):
-        path = models_folder / f"{size}-{quant}.gguf"
+    def model(size, quant, layers=None):
+        path = models_folder / ("-".join(map(str, filter(None, (size, quant, layers)))) + ".gguf")
         if not path.exists():
-            write_synthetic(path, size, quant.upper())
+            write_synthetic(path, size, quant.upper(), layers)
         return open_model(path)
 
     return model

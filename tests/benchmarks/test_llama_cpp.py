@@ -6,13 +6,16 @@
 import statistics
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 import pytest
 
 from ntbench.engine.assembly import open_engine
+from ntbench.engine.convert.importer import import_model
 from ntbench.engine.models import open_model
 from ntbench.engine.settings import Settings
+from tests import needs
 from tests.models import smollm2
 
 llama_cpp = pytest.importorskip("llama_cpp")
@@ -33,10 +36,20 @@ def rates(reset, feed, tokens):
     return PROMPT_TOKENS / (prompted_s - began_s), DECODED_TOKENS / (time.perf_counter() - prompted_s)
 
 
-@pytest.mark.parametrize("name", ["1b-q4_k_m", "1b-q8_0", "smollm2-q8_0"])
-def test_resident_model_against_llama_cpp(target, synthetic, name):
+def granite(folder, quant):
+    """A real mixture of experts. Its download has 2.7 GB."""
+    path = folder / f"granite-{quant}.gguf"
+    if not path.exists():
+        needs.network()
+        import_model("ibm-granite/granite-3.1-1b-a400m-instruct", path, quant.upper())
+    return path
+
+
+@pytest.mark.parametrize("name", ["1b-q4_k_m", "1b-q8_0", "smollm2-q8_0", "granite-q8_0"])
+def test_resident_model_against_llama_cpp(target, synthetic, models_folder, name):
     size, quant = name.split("-")
-    model = open_model(smollm2(quant)) if size == "smollm2" else synthetic(size, quant)
+    real = {"smollm2": smollm2, "granite": partial(granite, models_folder)}.get(size)
+    model = open_model(real(quant)) if real else synthetic(size, quant)
     tokens = np.random.default_rng(0).integers(1000, 30000, PROMPT_TOKENS + DECODED_TOKENS).tolist()
     with ExitStack() as stack:
         engine = stack.enter_context(open_engine(model, Settings(backend="cpu", context=512)))

@@ -1,13 +1,10 @@
 """The planner, and what the command line costs in time and memory."""
 
-import os
-import subprocess
-import sys
-
 from ntbench.common.sizes import GIB
 from ntbench.engine.planning.budgets import make_plans
 from ntbench.engine.settings import Settings
 from ntbench.engine.synth.recipes import write_synthetic
+from tests.benchmarks.memory import peak_rss_bytes
 from tests.engine.shapes import seventy_b
 
 
@@ -32,12 +29,6 @@ def test_a_2_gb_model_in_256_mib(benchmark, target, tmp_path):
     path = tmp_path / "model.gguf"
     write_synthetic(path, "1b", "Q8_0", layers=28)
     options = ["--backend", "cpu", "--ram", "256M", "-n", "8", "-p", "Streaming from the drive. " * 80]
-
-    def peak_bytes():
-        process = subprocess.Popen([sys.executable, "-m", "ntbench", "run", path, *options])
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        return usage.ru_maxrss * 1024
-
+    peak_bytes = benchmark.pedantic(peak_rss_bytes, ["run", path, *options])
     target("model, GB", path.stat().st_size / 1e9, at_least=2)
-    target("peak RSS, MB", benchmark.pedantic(peak_bytes) / 1e6, at_most=700)
+    target("peak RSS, MB", peak_bytes / 1e6, at_most=700)
