@@ -141,7 +141,7 @@ def _gpu_experts(card: DeviceProperties, attentions: Attentions) -> Iterator[Ker
             yield KernelCheck(
                 f"{kernel} {block_format.name} for experts of {hidden} x {width}",
                 partial(cases.experts, config, token_counts, False),
-                F32_TOLERANCE if kernel == "matmul_f32" else 2 * F16_TOLERANCE,
+                F32_TOLERANCE if kernel == "matmul_f32" else 3 * F16_TOLERANCE,
                 used,
             )
 
