@@ -3,10 +3,11 @@
 Each layer has a mailbox in pinned RAM, zeroed before the pass. A word counts as written once it is not zero.
 
 1. The router's kernel writes the chosen experts to `asked`.
-2. The host looks them up, reads those that only the drive has, and writes `answers`: for each expert its
-   slices' VRAM addresses, a RAM slot to copy them from, and a RAM slot that takes what was there before.
-   Bit 0 of each is set, so that an address of 0, which means none, also counts as written.
-3. The next kernel waits for the answers, and makes the copies itself.
+2. The host looks them up, and writes `answers`: for each expert its slices' VRAM addresses, a RAM slot to
+   copy them from, and a RAM slot that takes what was there before. Bit 0 of each is set, so that an address
+   of 0, which means none, also counts as written. The next kernel waits for them, and makes the copies.
+3. If the drive must be read, that first round leaves out those experts' copies, and sets bit 1 of each word
+   too. The GPU makes the other copies during the reads, and a second round follows them.
 4. An expert with no VRAM address is the CPU's. The GPU then writes the operand and `operand_ready`, and the
    host writes the result and `result_ready`.
 
@@ -25,7 +26,7 @@ MAX_USED = 32
 MAILBOX = np.dtype(
     [
         ("asked", [("expert_plus_1", np.uint32), ("weight", np.float32)], MAX_USED),
-        ("answers", [("slices", np.uint64, 3), ("source", np.uint64), ("spill", np.uint64)], MAX_USED),
+        ("answers", [("slices", np.uint64, 3), ("source", np.uint64), ("spill", np.uint64)], (2, MAX_USED)),
         ("operand_ready", np.uint64, 16),  # a cache line of the GPU each
         ("result_ready", np.uint64, 16),
     ]

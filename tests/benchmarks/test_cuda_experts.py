@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 TOKENS, PROMPT_TOKENS = 768, 4096
 RESIDENT = Settings(backend="cuda", context=PROMPT_TOKENS)
 LARGE = replace(RESIDENT, vram_bytes=23 * GIB)
-SMALL = Settings(backend="cuda", vram_bytes=11 * GIB)
+SMALL = Settings(backend="cuda", vram_bytes=11 * GIB, context=1024)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,10 @@ def prefill(target, engine, first_token, name, **bounds):
 def judge(target, engine, settings, token_s):
     if settings.vram_bytes:
         target("share of --vram that is held", engine.vram_held_bytes() / settings.vram_bytes, at_most=1)
-    predicted_s = make_forecast(engine.model, settings, measure=False).predicted_pass_s
-    target("plan over measured", token_s / predicted_s, at_least=0.75, at_most=1.25)
+    forecast = make_forecast(engine.model, settings, measure=False)
+    if engine.plan.reads_the_drive:
+        target("drive ceiling, GB/s", forecast.bandwidths.drive_bytes_per_s / 1e9)
+    target("plan over measured", token_s / forecast.predicted_pass_s, at_least=0.75, at_most=1.25)
 
 
 def test_resident(model, target, on_h200):

@@ -83,16 +83,19 @@ class FakeBackend(DeviceBackend):
                 called_off[0] |= time.monotonic() > deadline_s
             return words.all()
 
-        answers = letters["answers"][: config.used].view(np.uint64).reshape(config.used, -1)
-        if not arrive(answers):
-            return
-        answers = answers & ~np.uint64(1)
-        for gate, _, _, source, spill in answers.tolist():
-            slot = gate - gate % PAGE_BYTES
-            if spill:
-                self._gpu.copy("compute", spill, slot, mailbox.slot_bytes)
-            if source:
-                self._gpu.copy("compute", slot, source, mailbox.slot_bytes)
+        for one_round in letters["answers"]:
+            words = one_round[: config.used].view(np.uint64).reshape(config.used, -1)
+            if not arrive(words):
+                return
+            answers = words & ~np.uint64(3)
+            for gate, _, _, source, spill in answers.tolist():
+                slot = gate - gate % PAGE_BYTES
+                if spill:
+                    self._gpu.copy("compute", spill, slot, mailbox.slot_bytes)
+                if source:
+                    self._gpu.copy("compute", slot, source, mailbox.slot_bytes)
+            if not int(words[0, 0]) & 2:
+                break
         on_gpu = answers[:, 0] != 0
         if on_gpu.any():
             self._cpu.add_experts(x, chosen[on_gpu], answers[on_gpu, :3])

@@ -18,13 +18,14 @@ struct Arguments {
 __device__ inline void replace(uint4* slot, const uint4* source, uint4* spill, int vectors) {
     const int stride = gridDim.x * THREADS;
     for (int first = blockIdx.x * THREADS + threadIdx.x; first < vectors; first += AT_ONCE * stride) {
+        const auto each_vector = [&](auto use) {
+            UNROLL for (int i = 0; i < AT_ONCE; i++)
+                if (first + i * stride < vectors) use(i, first + i * stride);
+        };
         uint4 arrived[AT_ONCE];
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
-            if (first + i * stride < vectors) arrived[i] = __ldcv(source + first + i * stride);
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
-            if (spill && first + i * stride < vectors) __stwt(spill + first + i * stride, __ldcg(slot + first + i * stride));
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
-            if (first + i * stride < vectors) slot[first + i * stride] = arrived[i];
+        if (source) each_vector([&](int i, int at) { arrived[i] = __ldcv(source + at); });
+        if (spill) each_vector([&](int, int at) { __stwt(spill + at, __ldcg(slot + at)); });
+        if (source) each_vector([&](int i, int at) { slot[at] = arrived[i]; });
     }
     if (spill) __threadfence_system();
 }
@@ -37,7 +38,8 @@ __device__ inline void send_operand(const Mailbox& mailbox, const LazyOperand& i
     squares = warp_sum(squares);
     if (threadIdx.x % WARP == 0) warp_squares[threadIdx.x / WARP] = squares;
     __syncthreads();
-    const float inv_rms = input.inv_rms(warp_sum(threadIdx.x % WARP < WARPS ? warp_squares[threadIdx.x % WARP] : 0));
+    const float inv_rms =
+        input.inv_rms(warp_sum(threadIdx.x % WARP < WARPS ? warp_squares[threadIdx.x % WARP] : 0));
     for (int column = threadIdx.x; column < input.columns; column += THREADS)
         mailbox.operand[column] = input.combine(input.values[column], input.factors[column]) * inv_rms;
     __syncthreads();
@@ -54,26 +56,32 @@ extern "C" __global__ void __launch_bounds__(THREADS) fetch_experts(Arguments ar
     pdl_launch_dependents();
     pdl_wait();
 
-    u64 word = 1;
-    if (threadIdx.x < used * ANSWER_WORDS) {
-        word = mailbox.await(mailbox.letters->answers[threadIdx.x], mailbox.relay->answers[threadIdx.x]);
-        answers[threadIdx.x / ANSWER_WORDS][threadIdx.x % ANSWER_WORDS] = word & ~1ull;
+    const int index = threadIdx.x;
+    bool answered = true;
+    for (int round = 0, more = true; more; round++) {
+        u64 word = WRITTEN;
+        if (index < used * ANSWER_WORDS) {
+            word =
+                mailbox.await(mailbox.letters->answers[round][index], mailbox.relay->answers[round][index]);
+            answers[index / ANSWER_WORDS][index % ANSWER_WORDS] = word & ~(WRITTEN | MORE_TO_COME);
+        }
+        if (!(answered = __syncthreads_and(word & WRITTEN))) break;
+        if (mailbox.operand && round == 0 && blockIdx.x == gridDim.x - 1 &&
+            __syncthreads_or(index < used && !answers[index][0]))
+            send_operand(mailbox, arguments.input);
+        for (int n = 0; n < used; n++) {
+            const u64 source = answers[n][SLICES], spill = answers[n][SLICES + 1];
+            const u64 slot = answers[n][0] / PAGE_BYTES * PAGE_BYTES;  // the gate starts in the first page
+            if (source | spill)
+                replace(reinterpret_cast<uint4*>(slot), reinterpret_cast<const uint4*>(source),
+                        reinterpret_cast<uint4*>(spill), mailbox.slot_bytes / sizeof(uint4));
+        }
+        more = __syncthreads_or(word & MORE_TO_COME);
     }
-    const bool answered = __syncthreads_and(word != CALLED_OFF);
-    if (blockIdx.x == 0 && threadIdx.x < used) {
-        Group group = {{}, int(threadIdx.x), answered && answers[threadIdx.x][0]};
-        UNROLL for (int i = 0; i < SLICES; i++) group.slices[i] = reinterpret_cast<const u8*>(answers[threadIdx.x][i]);
-        arguments.groups[threadIdx.x] = group;
-    }
-    if (!answered) return;
-
-    if (mailbox.operand && blockIdx.x == gridDim.x - 1 && __syncthreads_or(threadIdx.x < used && !answers[threadIdx.x][0]))
-        send_operand(mailbox, arguments.input);
-    for (int n = 0; n < used; n++) {
-        if (!answers[n][SLICES]) continue;
-        // The gate starts in its slot's first page.
-        replace(reinterpret_cast<uint4*>(answers[n][0] / PAGE_BYTES * PAGE_BYTES),
-                reinterpret_cast<const uint4*>(answers[n][SLICES]), reinterpret_cast<uint4*>(answers[n][SLICES + 1]),
-                mailbox.slot_bytes / sizeof(uint4));
+    if (blockIdx.x == 0 && index < used) {
+        Group group = {{}, index, answered && answers[index][0]};
+        UNROLL for (int i = 0; i < SLICES; i++) group.slices[i] =
+            reinterpret_cast<const u8*>(answers[index][i]);
+        arguments.groups[index] = group;
     }
 }

@@ -4,12 +4,14 @@
 
 constexpr int MAX_USED = 32;
 constexpr int ANSWER_WORDS = SLICES + 2;  // then the source and the spill
+constexpr int ROUNDS = 2;
+constexpr u64 WRITTEN = 1, MORE_TO_COME = 2;
 constexpr u64 PATIENCE_NS = 1000000000;
 
 // In pinned RAM.
 struct Letters {
     u64 asked[MAX_USED];
-    u64 answers[MAX_USED * ANSWER_WORDS];
+    u64 answers[ROUNDS][MAX_USED * ANSWER_WORDS];
     u64 operand_ready[16];
     u64 result_ready[16];
 };
@@ -17,11 +19,11 @@ struct Letters {
 // In VRAM, zeroed by the router. Reads of one address over PCIe take a microsecond each, one after another.
 // So only the first block of a kernel polls the host, and it passes the words on through this.
 struct Relay {
-    u64 answers[MAX_USED * ANSWER_WORDS];
+    u64 answers[ROUNDS][MAX_USED * ANSWER_WORDS];
     u64 result_ready;
 };
 
-constexpr u64 CALLED_OFF = 2;  // the host's words are odd
+constexpr u64 CALLED_OFF = 4;  // unlike the host's words, it lacks WRITTEN
 
 struct Mailbox {
     volatile Letters* letters;

@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) matmul_f32(Arguments 
     const int row_bytes = bytes_of<Format>(matmul.columns);
     pdl_launch_dependents();
     if (FUSED_NORM && piece.rows > 0) {
-        for (int offset = 128 * lane; offset < row_bytes; offset += 128 * WARP) prefetch(piece.weights + offset);
+        for (int offset = 128 * lane; offset < row_bytes; offset += 128 * WARP)
+            prefetch(piece.weights + offset);
         if (threadIdx.x < matmul.columns / 32) prefetch(input.factors + 32 * threadIdx.x);
     }
     pdl_wait();
@@ -69,8 +70,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) matmul_f32(Arguments 
                 UNROLL for (int i = 0; i < SPAN; i++)
                     squares += values.at[i] * values.at[i], values.at[i] *= factors.at[i];
             }
-            UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int i = 0; i < SPAN; i++) sums[r][t] = fmaf(weights[r].at[i], values.at[i], sums[r][t]);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                UNROLL for (int i = 0; i < SPAN; i++)
+                    sums[r][t] = fmaf(weights[r].at[i], values.at[i], sums[r][t]);
+            }
         }
     }
     float sum = 0;  // each lane keeps one
@@ -81,5 +84,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) matmul_f32(Arguments 
     if (FUSED_NORM) sum *= input.inv_rms(warp_sum(squares));
     const int row = lane % ROWS, token = first_token + lane / ROWS;
     float* out = matmul.out + u64(token) * matmul.width + piece.first_output + row;
-    if (lane < ROWS * TOKENS && row < piece.rows && token < matmul.tokens) *out = matmul.add ? *out + sum : sum;
+    if (lane < ROWS * TOKENS && row < piece.rows && token < matmul.tokens)
+        *out = matmul.add ? *out + sum : sum;
 }

@@ -94,7 +94,8 @@ __device__ inline u32 warp_max_u32(u32 value) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(0xffffffff, value);
 #else
-    for (int distance = 16; distance; distance /= 2) value = max(value, __shfl_xor_sync(0xffffffff, value, distance));
+    for (int distance = 16; distance; distance /= 2)
+        value = max(value, __shfl_xor_sync(0xffffffff, value, distance));
     return value;
 #endif
 }

@@ -37,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) route(Arguments argum
     }
 
     if (arguments.letters) {
-        for (int i = lane; i < USED * ANSWER_WORDS; i += WARP) arguments.relay->answers[i] = 0;
+        for (int i = lane; i < USED * ANSWER_WORDS; i += WARP)
+            arguments.relay->answers[0][i] = arguments.relay->answers[1][i] = 0;
         arguments.relay->result_ready = 0;
     }
 
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP) route(Arguments argum
         u32 best = 0, where = 0;
         UNROLL for (int i = 0; i < LANE_LOGITS; i++) best = max(best, keys[i]);
         best = warp_max_u32(best);
-        UNROLL for (int i = 0; i < LANE_LOGITS; i++) where = max(where, keys[i] == best ? ~(i * WARP + lane) : 0u);
+        UNROLL for (int i = 0; i < LANE_LOGITS; i++)
+            where = max(where, keys[i] == best ? ~(i * WARP + lane) : 0u);
         where = ~warp_max_u32(where);
         UNROLL for (int i = 0; i < LANE_LOGITS; i++) keys[i] = i * WARP + lane == where ? 0 : keys[i];
         if (lane == n) expert = where, key = best;

@@ -80,7 +80,8 @@ static void sift_down(Pool *pool, size_t position, Entry entry) {
 static void reorder(const Cache *cache, Pool *pool, int32_t slot) {
     const Entry entry = {priority(cache, pool, slot), slot};
     size_t position = pool->slots[slot].position;
-    for (; position && pool->heap[(position - 1) / 2].priority > entry.priority; position = (position - 1) / 2)
+    for (; position && pool->heap[(position - 1) / 2].priority > entry.priority;
+         position = (position - 1) / 2)
         put(pool, position, pool->heap[(position - 1) / 2]);
     sift_down(pool, position, entry);
 }
@@ -273,7 +274,9 @@ static bool make_pool(Pool *pool, size_t size, size_t keys) {
     return true;
 }
 
-static void free_pool(Pool *pool) { free(pool->slots), free(pool->heap), free(pool->slot_of), free(pool->held); }
+static void free_pool(Pool *pool) {
+    free(pool->slots), free(pool->heap), free(pool->slot_of), free(pool->held);
+}
 
 EXPORT void cache_free(Cache *cache) {
     free_pool(&cache->vram), free_pool(&cache->ram);

@@ -7,6 +7,7 @@
 #define MAX_USED 32
 #define SLICES 3
 #define WRITTEN 1ull
+#define MORE_TO_COME 2ull
 #define PATIENCE_S 0.05  // then Python gets a turn, for Ctrl-C
 
 typedef struct {
@@ -18,7 +19,7 @@ typedef struct {
         uint32_t expert_plus_1;
         float weight;
     } asked[MAX_USED];
-    Answer answers[MAX_USED];
+    Answer answers[2][MAX_USED];
     uint64_t operand_ready;
 } Mailbox;
 
@@ -30,7 +31,7 @@ typedef struct {
     uint64_t ages;  // whether this is the pass's last layer in its cache
 } Layer;
 
-typedef enum { ASK, ANSWER, AWAIT_OPERAND, FINISH_LAYER } Step;
+typedef enum { ASK, ANSWER, ANSWER_AGAIN, AWAIT_OPERAND, FINISH_LAYER } Step;
 typedef enum { DONE, NEEDS_READS, NEEDS_CPU, WAITING } Status;
 
 typedef struct {
@@ -73,21 +74,22 @@ static uint64_t address_of(const Layer *layer, uint64_t pool, int32_t slot) {
 }
 
 // Returns whether the CPU has experts to compute.
-static bool answer(Service *service, const Layer *layer) {
+static bool answer(Service *service, const Layer *layer, bool again, bool more_to_come) {
+    const uint64_t marks = WRITTEN | (more_to_come ? MORE_TO_COME : 0);
     bool needs_cpu = false;
     __atomic_thread_fence(__ATOMIC_RELEASE);
     for (size_t i = 0; i < layer->used; i++) {
         const Placement *placement = &service->placements[i];
         const uint64_t vram = address_of(layer, layer->vram, placement->vram_slot);
         const uint64_t ram = address_of(layer, layer->ram, placement->ram_slot);
-        volatile Answer *to = &layer->mailbox->answers[i];
+        volatile Answer *to = &layer->mailbox->answers[again][i];
         for (size_t slice = 0; slice < SLICES; slice++) {
             const uint32_t offset = layer->offsets[service->keys[i] * SLICES + slice];
-            to->slices[slice] = (vram ? vram + offset : 0) | WRITTEN;
+            to->slices[slice] = (vram ? vram + offset : 0) | marks;
             service->cpu_slices[i][slice] = vram ? 0 : ram + offset;
         }
-        to->source = (vram ? ram : 0) | WRITTEN;
-        to->spill = address_of(layer, layer->ram, placement->spill_slot) | WRITTEN;
+        to->source = (vram && (bool)placement->reads == again ? ram : 0) | marks;
+        to->spill = (again ? 0 : address_of(layer, layer->ram, placement->spill_slot)) | marks;
         needs_cpu |= !vram;
     }
     return needs_cpu;
@@ -101,12 +103,16 @@ EXPORT Status serve(Service *service) {
         case ASK:
             if (!take_request(service, layer)) return WAITING;
             service->step = ANSWER;
-            if (cache_place(layer->cache, service->keys, NULL, layer->used, 1, service->cpu_share,
-                            service->placements))
-                return NEEDS_READS;
-            break;
+            if (!cache_place(layer->cache, service->keys, NULL, layer->used, 1, service->cpu_share,
+                             service->placements))
+                break;
+            answer(service, layer, false, true);
+            service->step = ANSWER_AGAIN;
+            return NEEDS_READS;
         case ANSWER:
-            service->step = answer(service, layer) ? AWAIT_OPERAND : FINISH_LAYER;
+        case ANSWER_AGAIN:
+            service->step =
+                answer(service, layer, service->step == ANSWER_AGAIN, false) ? AWAIT_OPERAND : FINISH_LAYER;
             break;
         case AWAIT_OPERAND:
             if (!arrives(&layer->mailbox->operand_ready)) return WAITING;
