@@ -15,12 +15,12 @@ _KERNEL_EFFICIENCY = 0.82
 _SUBLAYER_OVERHEAD_S = 5.5e-6
 
 # What a layer of experts adds: routing and its small kernels, and then asking a cache.
-_GPU_EXPERT_LAYER_S = 28e-6
-_GPU_CACHE_LAYER_S = 10e-6
+_GPU_EXPERT_LAYER_S = 25e-6
+_GPU_CACHE_LAYER_S = 14e-6
 _CPU_CACHE_LAYER_S = 100e-6
 # The shares of their bandwidths that misses reach. A layer has only a few reads in flight.
 _UPLOAD_EFFICIENCY = 0.9
-_EXPERT_READ_EFFICIENCY = 0.6
+_EXPERT_READ_EFFICIENCY = 0.75
 
 
 @dataclass(frozen=True)
