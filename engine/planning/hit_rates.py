@@ -15,8 +15,8 @@ class _Fit(NamedTuple):
 
 
 # Both come from replays through `ExpertCache`. The real routes are those of Kimi-Linear and OLMoE.
-_REAL = _Fit(0.14, 0.66, 1.0)
-_SYNTHETIC = _Fit(0.80, 0.55, 1.24)  # a large cache catches more of these than of real ones
+_REAL = _Fit(0.11, 0.66, 0.92)
+_SYNTHETIC = _Fit(0.78, 0.55, 1.18)  # a large cache catches more of these than of real ones
 _MOST_SLOTS_HIT = 0.55  # by one token; this binds where the cache holds under two tokens' experts
 
 

@@ -40,9 +40,10 @@ def library() -> ctypes.CDLL:
         ("cache_new", c_void_p, (c_size_t, c_size_t, c_size_t, c_bool)),
         ("cache_place", c_size_t, (c_void_p, c_void_p, c_void_p, c_size_t, c_size_t, c_float, c_void_p)),
         ("cache_release", None, (c_void_p, c_bool)),
+        ("cache_end_layer", None, (c_void_p, c_size_t, c_size_t)),
         ("cache_claim_empty", c_int32, (c_void_p, c_int32)),
         ("cache_publish", None, (c_void_p, c_int32, c_int32, c_void_p, c_void_p)),
-        *((f"cache_{name}", None, (c_void_p,)) for name in ("age", "begin_pass", "forget_pass", "free")),
+        *((f"cache_{name}", None, (c_void_p,)) for name in ("begin_pass", "forget_pass", "free")),
         ("serve", ctypes.c_int, (c_void_p,)),
     ):
         function = getattr(loaded, name)
@@ -91,10 +92,11 @@ class ExpertCache:
     def begin_pass(self) -> None:
         self._library.cache_begin_pass(self.handle)
 
-    def end_pass(self) -> None:
-        """Release every slot, and let the use counts decay."""
-        self._library.cache_release(self.handle, False)
-        self._library.cache_age(self.handle)
+    def end_layer(self, first_key: int, count: int) -> None:
+        """Release every slot, and let the use counts of a layer's keys decay."""
+        if not 0 <= first_key <= first_key + count <= self.keys:
+            raise ValueError(f"{count} keys from {first_key} on are not all below {self.keys}")
+        self._library.cache_end_layer(self.handle, first_key, count)
 
     def forget_pass(self) -> None:
         """Empty the slots that were assigned in a pass that broke off: their bytes may not have arrived."""

@@ -98,8 +98,6 @@ class CachedExperts:
                 raise
         else:
             result = launch(False)
-            for pool in self._pools:
-                pool.cache.end_pass()
         logits = self._backend.download(result)
         self._supply.files.check_unchanged()
         if service and service.mailboxes.called_off:

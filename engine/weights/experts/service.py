@@ -37,7 +37,6 @@ class _Layer(Structure):
             "first_key",
             "count",
             "used",
-            "ages",
         )
     ]
 
@@ -110,7 +109,6 @@ class MailboxService:
         self._reader.finish(len(missing))
 
     def _describe(self, layers: Sequence[ExpertStacks]) -> None:
-        last_in_pool = {self._pools[layer]: layer for layer in layers}
         self._layers = ()
         for index, layer in enumerate(layers):
             pool = self._pools[layer]
@@ -124,7 +122,6 @@ class MailboxService:
                 first_key=pool.first_keys[layer],
                 count=layer.config.count,
                 used=layer.config.used,
-                ages=last_in_pool[pool] is layer,
             )
         self._state.layers, self._state.layer_count = ctypes.addressof(self._table), len(layers)
         self._layers = layers

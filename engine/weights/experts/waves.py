@@ -63,6 +63,7 @@ class Waves:
             waiting = _Wave(experts, keys, placements, len(missing))
         assert waiting
         self._multiply(x, pool, waiting, multiplied)
+        pool.cache.end_layer(pool.first_keys[layer], layer.config.count)
 
     def _multiply(self, x: Any, pool: Pool, wave: _Wave, multiplied: deque[Event]) -> Event | None:
         """Returns the end of the wave's uploads, if it has any."""

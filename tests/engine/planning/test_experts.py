@@ -29,11 +29,11 @@ def replay(routes, count, vram_share, ram_share):
     tallies = []
     for half in np.array_split(keys, 2):
         for token in half:
-            for layer in token:
+            for index, layer in enumerate(token):
                 for first in range(0, used, cache.wave):
                     wave = layer[first : first + cache.wave]
                     cache.place(wave, np.ones_like(wave))
-            cache.end_pass()
+                cache.end_layer(index * count, count)
         tallies.append(cache.tally()[:3])
     vram, ram, drive = np.subtract(*tallies[::-1])
     return vram / (vram + ram + drive), (vram + ram) / (vram + ram + drive)

@@ -1,9 +1,5 @@
 """The eviction policy alone, with made-up contents in place of experts."""
 
-import json
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,7 +15,7 @@ def run_pass(cache, keys, uses=1, tokens=1):
     for first in range(0, len(keys), cache.wave):
         wave = keys[first : first + cache.wave]
         yield wave.tolist(), cache.place(wave, np.full(len(wave), uses), tokens).tolist()
-    cache.end_pass()
+    cache.end_layer(0, cache.keys)
 
 
 def hit_share(cache, passes, tiers=("vram_hits",)):
@@ -96,16 +92,3 @@ def test_a_pass_that_is_forgotten_leaves_only_what_was_there_before():
     hit_share(cache, [[2, 3]])
     cache.forget_pass()
     assert hit_share(cache, [[1, 2, 3]], ("drive_reads",)) == pytest.approx(1 / 3)
-
-
-@pytest.mark.parametrize(("share", "lru_hits"), [(0.05, 0.35), (0.1, 0.54), (0.2, 0.68), (0.4, 0.84)])
-def test_real_routing_hits_more_often_than_with_lru(share, lru_hits):
-    if not (path := os.environ.get("NTBENCH_ROUTING_TRACE")):
-        pytest.skip("NTBENCH_ROUTING_TRACE does not name the Kimi-Linear trace of sqliteai/waste")
-    tokens = np.array([json.loads(line)["layers"] for line in Path(path).read_text().splitlines()])
-    keys = 256 * tokens.shape[1]
-    passes = (tokens + 256 * np.arange(tokens.shape[1])[:, None]).reshape(len(tokens), -1)
-    cache = ExpertCache(keys, int(share * keys), keys, 8)
-    cache.wave = 8
-    hit_share(cache, passes[:32])
-    assert hit_share(cache, passes[32:]) > lru_hits

@@ -9,7 +9,7 @@
 // Chosen by replaying real routing; docs/experts.md has the figures.
 #define RECENT_DECAY 0.70710678f  // a half-life of 2 passes
 #define FREQUENT_DECAY 0.99729606f  // 256 passes
-#define RECENT_WEIGHT 16.0f
+#define RECENT_WEIGHT 24.0f
 // A prompt's chunk counts as only this many tokens, or it would flush what decoding has taught the cache.
 #define MOST_RECENT_TOKENS 1.0f
 #define MOST_FREQUENT_TOKENS 16.0f
@@ -200,7 +200,7 @@ static void release_in(const Cache *cache, Pool *pool, bool keep_latest) {
     pool->held_count = kept;
 }
 
-void cache_release(Cache *cache, bool keep_latest) {
+EXPORT void cache_release(Cache *cache, bool keep_latest) {
     pthread_mutex_lock(&cache->lock);
     release_in(cache, &cache->vram, keep_latest);
     release_in(cache, &cache->ram, keep_latest);
@@ -209,14 +209,21 @@ void cache_release(Cache *cache, bool keep_latest) {
 
 static float decayed(float count, float decay) { return count > 1e-6f ? count * decay : 0; }  // no denormals
 
-void cache_age(Cache *cache) {
+// Layer by layer. Were all aged at once, the layers that a pass has yet to reach would always look colder
+// than those behind it, and lose the very experts that they are about to need.
+void cache_end_layer(Cache *cache, size_t first_key, size_t count) {
     pthread_mutex_lock(&cache->lock);
-    for (size_t key = 0; key < cache->keys; key++) {
+    release_in(cache, &cache->vram, false);
+    release_in(cache, &cache->ram, false);
+    const bool ram_evicts = cache->ram.size < cache->keys;
+    for (size_t key = first_key; key < first_key + count; key++) {
         cache->recent[key] = decayed(cache->recent[key], RECENT_DECAY);
         cache->frequent[key] = decayed(cache->frequent[key], FREQUENT_DECAY);
+        if (cache->vram.slot_of[key] != NONE)
+            reorder(cache, &cache->vram, cache->vram.slot_of[key]);
+        else if (ram_evicts && cache->ram.slot_of[key] != NONE)
+            reorder(cache, &cache->ram, cache->ram.slot_of[key]);
     }
-    reorder_all(cache, &cache->vram);
-    if (cache->ram.size < cache->keys) reorder_all(cache, &cache->ram);  // else it evicts nothing
     pthread_mutex_unlock(&cache->lock);
 }
 

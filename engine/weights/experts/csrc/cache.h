@@ -21,5 +21,4 @@ typedef struct {
 // `uses` counts the tokens that want each key, or is NULL for one each. Returns how many need a read.
 EXPORT size_t cache_place(Cache *cache, const int32_t *keys, const int32_t *uses, size_t count, size_t tokens,
                           float cpu_share, Placement *placements);
-EXPORT void cache_release(Cache *cache, bool keep_latest);
-EXPORT void cache_age(Cache *cache);
+EXPORT void cache_end_layer(Cache *cache, size_t first_key, size_t count);

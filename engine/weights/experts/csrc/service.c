@@ -28,7 +28,6 @@ typedef struct {
     volatile Mailbox *mailbox;
     const uint32_t *offsets;  // [key][slice], within a slot
     uint64_t vram, ram, slot_bytes, first_key, count, used;
-    uint64_t ages;  // whether this is the pass's last layer in its cache
 } Layer;
 
 typedef enum { ASK, ANSWER, ANSWER_AGAIN, AWAIT_OPERAND, FINISH_LAYER } Step;
@@ -120,8 +119,7 @@ EXPORT Status serve(Service *service) {
             return NEEDS_CPU;
         case FINISH_LAYER:
             // The GPU asks again only when it has finished with these slots.
-            cache_release(layer->cache, false);
-            if (layer->ages) cache_age(layer->cache);
+            cache_end_layer(layer->cache, layer->first_key, layer->count);
             service->layer++, service->step = ASK;
         }
     }
