@@ -13,7 +13,7 @@ from ntbench.reports.analysis.cells import (
     changes,
     compare_cells,
     decode,
-    hits_in_words,
+    hits_by_tier,
     model_title,
     placement_in_words,
     reads_drive,
@@ -131,8 +131,10 @@ def _expert_caches(study: Study) -> Iterator[str]:
     cell = study.best_plain
     if cell.experts and cell.expert_caches:
         cold = speed(cell.expert_caches.cold_start.tokens_per_s.median)
-        yield f"Once warm, {quoted(cell.name)} gets its experts {hits_in_words(cell.experts)}."
-        yield f"Its first tokens after loading come at {cold}."
+        tiers = hits_by_tier(cell.experts).items()
+        hits = listed(f"{tier.replace('drive', 'the drive')} ({percent(share)})" for tier, share in tiers)
+        yield f"Once warm, the experts that {quoted(cell.name)} uses come from {hits}."
+        yield f"Straight after loading it runs at {cold}."
 
 
 def _lossy(study: Study) -> Iterator[str]:

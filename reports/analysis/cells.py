@@ -157,9 +157,10 @@ def placement_in_words(cell: Cell) -> str:
     return listed(f"{'all' if share == 1 else percent(share)} {place}" for place, share in shares.items())
 
 
-def hits_in_words(shares: ExpertShares) -> str:
-    places = {"VRAM": shares.vram_hits, "RAM": shares.ram_hits, "the drive": shares.drive_reads}
-    return listed(f"{percent(share)} from {place}" for place, share in places.items() if share)
+def hits_by_tier(hits: ExpertShares) -> dict[str, float]:
+    """By the tiers' names, leaving out those that served nothing."""
+    tiers = {"VRAM": hits.vram_hits, "RAM": hits.ram_hits, "drive": hits.drive_reads}
+    return {tier: share for tier, share in tiers.items() if share}
 
 
 def budgets_in_words(cell: Cell) -> str:

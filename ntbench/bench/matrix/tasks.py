@@ -45,7 +45,7 @@ def expand(
             f"With {len(subjects)} models the matrix has {len(cells)} cells, over the limit of {MAX_CELLS}.",
             "Give fewer models, or shorten the profile's lists.",
         )
-    names = _distinct(list(_names(list(cells.values()))))
+    names = _distinct(list(_names(list(cells.values()), flags)))
     return [
         Task(name, subject, entry.point) for name, (entry, subject) in zip(names, cells.values(), strict=True)
     ]
@@ -68,7 +68,7 @@ def _with_budgets(point: Point, subject: Subject, flags: Settings) -> Point:
     return replace(point, vram=vram, ram=flags.ram_bytes or subject.scaled(point.ram))
 
 
-def _names(cells: Sequence[tuple[MatrixEntry, Subject]]) -> Iterator[str]:
+def _names(cells: Sequence[tuple[MatrixEntry, Subject]], flags: Settings) -> Iterator[str]:
     labels = _model_labels([subject for _, subject in cells])
     placements = {entry.point.placement for entry, _ in cells}
     plainest = "drive" if "drive" in placements else "auto"
@@ -77,7 +77,9 @@ def _names(cells: Sequence[tuple[MatrixEntry, Subject]]) -> Iterator[str]:
         for axis in ("vram", "ram", "prompt_tokens")
     }
     for entry, subject in cells:
-        words = _words(entry.point)
+        words = _words(entry.point) | (
+            _cache_words(entry.point, flags) if subject.model.config.experts else {}
+        )
         label = labels[subject.model.paths[0]]
         if entry.name:
             several = len({other.model.paths for named, other in cells if named.name == entry.name}) > 1
@@ -103,6 +105,14 @@ def _words(point: Point) -> dict[str, str]:
         "skip_method": f"by {point.skip_method}" if point.skip else "",
         "draft": f"draft {draft or 'none'}",
         "prompt_tokens": f"prompt {point.prompt_tokens or 'whole'}",
+    }
+
+
+def _cache_words(point: Point, flags: Settings) -> dict[str, str]:
+    fastest = "VRAM" if flags.backend == "cuda" else "RAM"
+    return {
+        "resident_share": f"{fastest} cache {point.resident_share * 100:g}%",
+        "ram_share": f"RAM cache {point.ram_share * 100:g}%",
     }
 
 

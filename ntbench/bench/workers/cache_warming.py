@@ -9,7 +9,7 @@ from ntbench.engine.llm import LLM, ExpertCounts
 
 PROMPT_TOKENS = 16
 COLD_TOKENS = 32
-MOST_TOKENS = 1024
+MOST_TOKENS = 2048
 TIME_FACTOR = 8  # of a profile's `seconds`
 # The misses have settled when they fall by less than this, relative or absolute, as the text doubles.
 _SETTLED_FALL, _SETTLED_POINTS = 0.1, 0.005
