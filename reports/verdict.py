@@ -94,10 +94,16 @@ def _headline(study: Study) -> str:
         gain = against(compare_cells(study.baseline, best), study.baseline_name)
         if (advised := study.advised) and advised is not best:
             gain += f" and {against(compare_cells(advised, best), SOURCE_NAMES[advised.source])}"
+        if _held_share(best) > _held_share(study.baseline) > 0:
+            gain += ", which had smaller caches"
         return f"{text}. With the same output, that is {gain}."
     if len(study.contenders) > 1:
         return f"{text}. Nothing with the same output beat {study.baseline_name}."
     return f"{text}."
+
+
+def _held_share(cell: Cell) -> float:
+    return cell.expert_caches.vram_share + cell.expert_caches.ram_share if cell.expert_caches else 0.0
 
 
 def _split(study: Study) -> Iterator[str]:

@@ -17,7 +17,7 @@ _SUBLAYER_OVERHEAD_S = 5.5e-6
 # What a layer of experts adds: routing and its small kernels, and then asking a cache.
 _GPU_EXPERT_LAYER_S = 25e-6
 _GPU_CACHE_LAYER_S = 14e-6
-_CPU_CACHE_LAYER_S = 100e-6
+_CPU_CACHE_LAYER_S = 500e-6  # with waking the threads that read and multiply
 # The shares of their bandwidths that misses reach. A layer has only a few reads in flight.
 _UPLOAD_EFFICIENCY = 0.9
 _EXPERT_READ_EFFICIENCY = 0.75

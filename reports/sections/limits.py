@@ -32,6 +32,15 @@ from ntbench.reports.wording import (
 _STAGE_COLOURS: dict[Stage, str] = {"drive": "amber", "link": "teal", "vram": "navy", "ram": "sky"}
 _TIER_NAMES = {"vram": "VRAM", "ram": "RAM", "cpu": "RAM, on the CPU", "drive": "Drive", "skipped": "Skipped"}
 _MOST_MAPS = 12
+_DENSE_PROJECTIONS = (
+    "Each upgrades one part and recomputes the roofline. With a faster part, the time that a pass takes "
+    "beyond the roofline stays the same. With more memory, the cell reaches the same share of the new "
+    "roofline."
+)
+_CACHE_PROJECTIONS = (
+    "Each upgrades one part. A faster part halves its stage's least time. More memory saves the waits for "
+    "the misses that it avoids, which are estimated from the measured hit rate."
+)
 
 
 def bottlenecks(subject: ReportData) -> Iterator[Element]:
@@ -80,7 +89,8 @@ def _stages(subject: ReportData, cells: list[Cell]) -> Table:
 def _read_per_token(cell: Cell) -> TableCell:
     if (read := cell.drive_bytes_per_token) is None:
         return TableCell(NOT_AVAILABLE)
-    return TableCell(available(read.measured, format_size), f"planned {format_size(read.planned)}")
+    wanted = "missed" if cell.expert_caches else "planned"
+    return TableCell(available(read.measured, format_size), f"{wanted} {format_size(read.planned)}")
 
 
 def placements(subject: ReportData) -> Iterator[Element]:
@@ -117,16 +127,8 @@ def upgrades(subject: ReportData) -> Iterator[Element]:
     if not study or not options:
         return
     cell = study.best_plain
-    yield Paragraph(
-        "These figures are projected, not measured. Each upgrades one part and recomputes the roofline. "
-        "With a faster part, the time that a pass takes beyond the roofline stays the same. With more "
-        "memory, the cell reaches the same share of the new roofline."
-    )
-    if cell.expert_caches:
-        yield Paragraph(
-            "For experts, only the time spent on misses changes. A larger cache's hit rate is estimated "
-            "from the measured one."
-        )
+    method = _CACHE_PROJECTIONS if cell.expert_caches else _DENSE_PROJECTIONS
+    yield Paragraph(f"These figures are projected, not measured. {method}")
     measured = speed_of(cell)
     bars = [Bar(subject.row(cell, speed(measured), "measured"), Fill("Measured", "blue"), measured)]
     for option in options:

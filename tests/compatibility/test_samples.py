@@ -8,6 +8,7 @@ from tests.compatibility.surface import TESTS
 
 SHA256 = {
     "reports/result-v1.json": "519eae7d0b2fdb388ab259225816b10c96a91cd39e70da16beb5dd278f9f2dc3",
+    "reports/result-v2.json": "16d47de5a9d09a8e05fd301d56767bb1a7917f247c15ab9c622c43cbe151832b",
     "profiles/samples/version1.yaml": "2a95f76233b33cadac7de54a3070114f7581ff8608be95dbffb8671d92037b7f",
     "engine/staging/layout-v1.tar.xz": "f64285ce9c9251194ea9ebee159cb4ce7a802106cad375baa21052d2b8352203",
     "hostprep/samples/bind-v1.json": "65bf6e5cb4ff4187be17aee33259b6e5c788b204e9e81e6524bc9ec72793ebe1",

@@ -22,6 +22,7 @@ def test_a_mixture_gets_its_two_charts_in_place_of_the_placement_map(three_tiers
 
 def test_the_verdict_tells_what_a_cache_holds_from_what_it_serves():
     assert "with 50% of the experts in VRAM and 50% in RAM" in headline(RESULT)
+    assert headline(RESULT).endswith("plain mmap, which had smaller caches.")
     assert "from VRAM (96%) and RAM (4%)" in findings(RESULT)["The expert caches"]
 
 

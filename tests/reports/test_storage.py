@@ -55,6 +55,15 @@ def test_the_frozen_sample_is_read_with_the_fixed_fields():
             assert ours[field] == theirs[field]
 
 
+def test_version_2_is_read_whole_and_version_1_is_saved_as_it(saved):
+    sample = SAMPLE.with_name("result-v2.json")
+    written, read = json.loads(sample.read_text()), load_result(sample).model_dump(mode="json")
+    for field in ("experts", "expert_caches", "decode_tokens_per_s", "drive_bytes_per_token"):
+        assert [cell[field] for cell in read["cells"]] == [cell[field] for cell in written["cells"]]
+    older = load_result(SAMPLE)
+    assert load_result(saved(older)) == older.model_copy(update={"format_version": 2})
+
+
 def test_a_result_survives_saving(three_tiers, hostile, saved):
     for result in (three_tiers, hostile):
         assert load_result(saved(result)) == result
