@@ -3,14 +3,16 @@
 import os
 import signal
 import sys
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
-import ntbench
 from ntbench.common.errors import UnavailableError
 from ntbench.common.sizes import MIB
 from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.llm import LLM
 from ntbench.engine.models import open_model
+from ntbench.engine.settings import Settings
 from ntbench.engine.sources.inventory import describe_drives
 from ntbench.engine.sources.nvme.controller import Controller
 from ntbench.engine.sources.nvme.source import open_nvme
@@ -22,7 +24,7 @@ from tests.guest import agent
 
 PRELOAD = (
     __name__,
-    "ntbench.api",
+    "tokenizers",
     "ntbench.cli.stage.write",
     "ntbench.cli.stage.read",
     "ntbench.hostprep.bind.binding",
@@ -44,11 +46,13 @@ def read_every_tensor(path, source_name):
 
 
 def tokens_from(path, source_names):
-    """Four tokens from each source, for which every layer must have come from the drive."""
+    """Four tokens from each source, which must have had weights to read."""
     tokens = []
     for name in source_names:
-        with ntbench.load(path, backend="cpu", ram="1M", source=name, context=16) as llm:
-            tokens.append(tuple(llm.generate("Once", max_tokens=4, ignore_stop=True).token_ids))
+        with LLM(
+            open_model(Path(path)), Settings(backend="cpu", ram_bytes=MIB, source=name, context=16)
+        ) as llm:
+            tokens.append(tuple(chain(*llm.passes([5, 6], 4, ignore_stop=True))))
             assert llm.engine.plan.tier_bytes("drive") and len(tokens[-1]) == 4
     return tokens
 

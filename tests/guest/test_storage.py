@@ -3,7 +3,7 @@
 import pytest
 
 from tests.guest import storage_jobs
-from tests.guest.test_host_guards import prepared
+from tests.guest.refusals import prepared
 
 pytestmark = pytest.mark.guest
 

@@ -34,6 +34,8 @@ def test_a_blank_drive_is_staged_and_gives_the_files_tokens_but_is_not_bound(gue
         assert f"--source nvme cannot use {device}: it has no IOMMU" in staged.stdout, staged
         from_file, from_drive = guest.call(nvme_jobs.tokens_from, MODEL, ("direct", "staged"))
         assert from_drive == from_file
+        run = guest.ntbench("run", MODEL, "-p", "Once", "-n", 2, "--ram", "1M", "--source", "staged")
+        assert run.returncode == 0 and "no effect" not in run.stderr, run
         assert_refused(guest, "VFIO cannot take it", "it has no IOMMU")
 
 
