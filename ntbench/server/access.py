@@ -54,7 +54,7 @@ class Access:
                 f"Cannot listen on port {port} of {host}: {os.strerror(error.errno or 0)}.",
                 "Give another --port or --host.",
             ) from error
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token leaves at once
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a chunk leaves at once
         return listener
 
     def guard(self, app: ASGIApp) -> ASGIApp:

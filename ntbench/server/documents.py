@@ -3,13 +3,13 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import count
 from typing import Any
 
 from ntbench.engine.decoding.replies import Answer, Part, Thought, ToolCall, joined
 from ntbench.server.errors import ApiError
-from ntbench.server.jobs import Job, Outcome
+from ntbench.server.jobs import Event, Job, Outcome
 
 Json = dict[str, Any]
 
@@ -26,26 +26,30 @@ class Completion:
         }
 
     async def whole(self) -> Json:
-        *parts, outcome = [event async for event in self._job.events()]
+        *parts, outcome = [event async for batch in self._job.batches() for event in batch]
+        if isinstance(outcome, ApiError):
+            raise outcome
         assert isinstance(outcome, Outcome)
         choice = _choice(self._content([part for part in parts if isinstance(part, Part)]), outcome)
         return {**self._head, "object": self.whole_object, "choices": [choice], "usage": _usage(outcome)}
 
     async def stream(self) -> AsyncIterator[str]:
         """Server-sent events. The status has been sent by then, so an error is an event too."""
+        async for batch in self._job.batches():
+            yield "".join(_event(chunk) for event in batch for chunk in self._chunks(event))
+        yield "data: [DONE]\n\n"
+
+    def _chunks(self, event: Event) -> Iterator[Json]:
         with_usage = self._job.order.request.stream_options.include_usage
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if with_usage else {})}
-        try:
-            async for event in self._job.events():
-                if not isinstance(event, Outcome):
-                    yield _event({**head, "choices": [_choice(self._delta(event))]})
-                    continue
-                yield _event({**head, "choices": [_choice(self._delta(None), event)]})
-                if with_usage:
-                    yield _event({**head, "choices": [], "usage": _usage(event)})
-        except ApiError as error:
-            yield _event(error.document())
-        yield "data: [DONE]\n\n"
+        if isinstance(event, ApiError):
+            yield event.document()
+        elif isinstance(event, Outcome):
+            yield {**head, "choices": [_choice(self._delta(None), event)]}
+            if with_usage:
+                yield {**head, "choices": [], "usage": _usage(event)}
+        else:
+            yield {**head, "choices": [_choice(self._delta(event))]}
 
     def _content(self, parts: Sequence[Part]) -> Json:
         return {"text": joined(parts, Answer)}

@@ -13,6 +13,9 @@ from ntbench.engine.llm import LLM
 from ntbench.server.errors import ApiError
 from ntbench.server.orders import Order
 
+# Waking the event loop and the client for each token of a fast model takes a core from its kernels.
+_BATCH_S = 0.05
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -24,26 +27,44 @@ class Outcome:
     elapsed_s: float
 
 
+Event = Part | Outcome | ApiError
+
+
 class Job:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.cancelled = threading.Event()
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Part | Outcome | ApiError] = asyncio.Queue()  # the context bounds it
+        self._events: deque[Event] = deque()  # the context bounds it
+        self._arrived = asyncio.Event()
+        self._gathering = False
 
-    def send(self, event: Part | Outcome | ApiError) -> None:
+    def send(self, event: Event) -> None:
         """From any thread."""
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        self._events.append(event)
+        if not (self._gathering and isinstance(event, Part)):
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._arrived.set)
 
-    async def events(self) -> AsyncIterator[Part | Outcome]:
-        """The reply's parts, and last its outcome."""
+    async def batches(self) -> AsyncIterator[list[Event]]:
+        """The reply's parts, and last its outcome or an error. The first and the last never wait."""
         while True:
-            if isinstance(event := await self._events.get(), ApiError):
-                raise event
-            yield event
-            if isinstance(event, Outcome):
-                return
+            await self._arrived.wait()
+            self._arrived.clear()
+            batch: list[Event] = []
+            while self._events:
+                batch.append(self._events.popleft())
+                if not isinstance(batch[-1], Part):
+                    yield batch
+                    return
+            if batch:
+                self._gathering = True
+                self._loop.call_later(_BATCH_S, self._stop_gathering)
+                yield batch
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self._arrived.set()
 
 
 class JobQueue:

@@ -111,3 +111,15 @@ def test_requests_leave_no_job_or_descriptor_behind(server):
         server.send(TEXT, b"{")
         server.send(TEXT, {"prompt": "a", "max_tokens": 1, "stream": bool(number % 2)})
     wait_until(lambda: (now := held())[0] <= max(jobs, 1) and now[1] <= descriptors)
+
+
+def test_a_token_reaches_the_client_without_waiting_for_the_next(server, monkeypatch):
+    turnstile = Turnstile(server, monkeypatch)
+    request = {"prompt": "a", "max_tokens": 3, "stream": True, "logit_bias": {str(ord("!")): 100}}
+    with closing(server.start(TEXT, request)) as connection:
+        stream = connection.getresponse()
+        turnstile.allow(2)
+        events = [stream.readline() for _ in range(4)][::2]
+        turnstile.allow()
+        assert b"[DONE]" in stream.read()
+    assert all(b'"text": "!"' in event for event in events)
