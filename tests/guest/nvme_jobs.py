@@ -54,6 +54,7 @@ def tokens_from(path, source_names):
         ) as llm:
             tokens.append(tuple(chain(*llm.passes([5, 6], 4, ignore_stop=True))))
             assert llm.engine.plan.tier_bytes("drive") and len(tokens[-1]) == 4
+            assert not llm.engine.model.config.experts or llm.engine.expert_counts().drive_reads
     return tokens
 
 

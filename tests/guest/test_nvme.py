@@ -48,6 +48,8 @@ LAYOUTS = {
     "small-mdts": ("SMALLMDTS",),
     "striped": ("PLAIN", "BLOCKS4K"),
 }
+# In 1 MiB of RAM, its experts have a cache of two slots, and its other weights stream too.
+MIXTURE = {"architecture": "qwen3moe", "feed_forward": 256}
 PROFILE = "repeats: 1\ntokens: 4\nprompt_tokens: 2\nplacement: drive\nsource: [direct, nvme]\n"
 
 
@@ -74,7 +76,8 @@ def run(name, source="nvme", tokens=2):
 def guest():
     with boot(Machine(DRIVES, scratch_mib=64, preload=nvme_jobs.PRELOAD)) as guest:
         for seed, name in enumerate([*LAYOUTS, "flaky", "unreadable", "first", "second"]):
-            tiny_model(guest.shared / f"{name}.gguf", layers=2, seed=seed)
+            shape = MIXTURE if name == "striped" else {}
+            tiny_model(guest.shared / f"{name}.gguf", layers=2, seed=seed, **shape)
         guest.sh(f"cp {guest.shared}/*.gguf /scratch && chmod 644 /scratch/*.gguf && sync")
         yield guest
 
