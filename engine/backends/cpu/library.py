@@ -19,7 +19,7 @@ def runnable_instruction_sets() -> tuple[str, ...]:
 @cache
 def prefers_one_stream() -> bool:
     """Whether a core reads weights faster in the order of their addresses than from many places at once."""
-    return bool(load("portable").is_amd())
+    return bool(load("portable").prefers_one_stream())
 
 
 def best() -> ctypes.CDLL:
@@ -44,5 +44,5 @@ def load(instruction_set: str) -> ctypes.CDLL:
     library.replay.argtypes = [c_void_p, c_size_t]
     library.sum_experts.argtypes = [c_void_p] * 5
     library.best_instruction_set.restype = c_size_t
-    library.is_amd.restype = c_bool
+    library.prefers_one_stream.restype = c_bool
     return library

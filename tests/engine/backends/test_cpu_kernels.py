@@ -118,8 +118,10 @@ def test_the_instruction_set_is_the_best_that_linux_reports():
     assert kernels.instruction_set() == ("avx512-vnni" if avx512 else "avx2" if avx2 else "portable")
 
 
-def test_one_stream_is_preferred_where_linux_reports_amd():
-    assert library.prefers_one_stream() == ("AuthenticAMD" in Path("/proc/cpuinfo").read_text())
+def test_one_stream_is_preferred_where_linux_reports_an_amd_other_than_zen_4():
+    cpu = Path("/proc/cpuinfo").read_text()
+    zen_4 = "cpu family\t: 25\n" in cpu and "avx512f" in cpu
+    assert library.prefers_one_stream() == ("AuthenticAMD" in cpu and not zen_4)
 
 
 def test_the_memory_bandwidth_is_plausible():

@@ -20,9 +20,13 @@ EXPORT size_t best_instruction_set(void) {
 #endif
 }
 
-EXPORT bool is_amd(void) {
+// AMD's cores, but for Zen 4, which decodes a quarter to four fifths faster from many streams.
+EXPORT bool prefers_one_stream(void) {
 #if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
+    unsigned eax, ebx, ecx, edx;
+    if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return false;
+    unsigned family = (eax >> 8 & 15) + (eax >> 20 & 255);
+    return !(family == 0x19 && __builtin_cpu_supports("avx512f"));  // Zen 3 has that family too
 #else
     return false;
 #endif

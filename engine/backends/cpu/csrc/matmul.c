@@ -25,9 +25,9 @@ static size_t units_per_group(const MatmulOp *op) {
     return units;
 }
 
-// An Intel core reads many sequential streams much faster than one. So for few tokens, the matrix is cut
-// into a band for each lane, and unit i takes row i of every band. An odd band height keeps the streams out
-// of each other's cache sets. The rows below the last band are taken in order.
+// An Intel or Zen 4 core reads many sequential streams much faster than one. So for few tokens, the matrix
+// is cut into a band for each lane, and unit i takes row i of every band. An odd band height keeps the
+// streams out of each other's cache sets. The rows below the last band are taken in order.
 // A Zen 5 core does better with no bands, except on float formats.
 static size_t band_rows(const MatmulOp *op, const WeightRows *weights) {
     if (op->one_stream && format_of(weights->ggml_id)->run_length) return 0;
