@@ -11,7 +11,7 @@ def command(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="FOLDER_OR_HUB_ID", help="A Llama, Mistral, Qwen2 or Qwen3 model in safetensors."
+            metavar="FOLDER_OR_HUB_ID", help="A model in safetensors, of a family that ntbench runs."
         ),
     ],
     output: options.GgufOutput,
