@@ -1,6 +1,5 @@
 """The drive workload at its full size. These need a quiet machine, 24 GB of disk and about 25 minutes."""
 
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -20,25 +19,14 @@ from tests.bench.frozen_bytes import sampled_copy
 
 @pytest.fixture
 def half_rate(models_folder, monkeypatch):
-    """A cgroup whose reads the kernel holds to half of the drive's bandwidth. Yields that limit."""
-    cgroup = Path(f"/sys/fs/cgroup/blkio/ntbench-benchmark-{os.getpid()}")
-    if not os.access(cgroup.parent, os.W_OK):
-        pytest.skip("it needs root, and the blkio controller of cgroup v1")
+    """Emulates a drive with half of this one's bandwidth, and returns that limit."""
     with tempfile.TemporaryDirectory(dir=models_folder) as folder:
         DRIVE.models[0].write(path := Path(folder, "probe.gguf"))
         limit = statistics.median(drive_ceiling(open_model(path)) for _ in range(5)) / 2
-    device = models_folder.stat().st_dev
-    disk = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
-    number = ((disk.parent if (disk / "partition").exists() else disk) / "dev").read_text().strip()
-    cgroup.mkdir()
-    try:
-        (cgroup / "blkio.throttle.read_bps_device").write_text(f"{number} {limit:.0f}")
-        monkeypatch.setenv("NTBENCH_TEST_CGROUP", str(cgroup))
-        preload = ["tests.benchmarks.throttled", jobs.__name__]
-        monkeypatch.setattr(comparison, "Workers", lambda _, timeout_s: Workers(preload, timeout_s))
-        yield limit
-    finally:
-        cgroup.rmdir()
+    monkeypatch.setenv("NTBENCH_TEST_READ_RATE", str(limit))
+    preload = ["tests.benchmarks.throttled", jobs.__name__]
+    monkeypatch.setattr(comparison, "Workers", lambda _, timeout_s: Workers(preload, timeout_s))
+    return limit
 
 
 def test_a_disk_scores_the_same_twice_and_a_third_less_at_half_its_rate(models_folder, half_rate, target):
