@@ -103,12 +103,12 @@ class TokenSequence:
             while len(self.tokens) < end:
                 yield self.extend(tokens[len(self.tokens) : min(end, len(self.tokens) + self.chunk)])
 
-    def extend(self, tokens: Sequence[int]) -> Floats:
+    def extend(self, tokens: Sequence[int], shortlist: bool = False) -> Floats:
         """Append tokens, a chunk at a time, and return the last one's logits."""
         self._check_fit(len(self.tokens) + len(tokens))
         for first in range(0, len(tokens), self.chunk):
             chunk = tokens[first : first + self.chunk]
-            logits = self.forward(self.transformer.embed(chunk, self.tokens))
+            logits = self.forward(self.transformer.embed(chunk, self.tokens), shortlist=shortlist)
             self.tokens.extend(chunk)
         return np.asarray(logits[-1])
 
@@ -129,10 +129,12 @@ class TokenSequence:
         outputs: int = 1,
         sublayers: Sequence[Sublayer] | None = None,
         observe: Observer | None = None,
+        shortlist: bool = False,
     ) -> Floats:
         """Run a batch in the scratch rows, from row `ahead` of them on. The sequence stays as it is.
 
         A tree gives each token's depth below the sequence's end, and a mask as `Batch` describes it.
+        `Transformer.forward` explains the other options.
         """
         length = len(self.tokens)
         start, end = length + ahead, length + ahead + len(hidden)
@@ -142,7 +144,7 @@ class TokenSequence:
         slots = self._states.for_pass(length, start) if self._states else ()
         batch = Batch(np.asarray(offsets, np.int32) + np.int32(length), start, mask, *slots)
         self._first_row = max(self._first_row if start else 0, end - self._ring_rows)
-        logits = self.transformer.forward(hidden, batch, self._cache, outputs, sublayers, observe)
+        logits = self.transformer.forward(hidden, batch, self._cache, outputs, sublayers, observe, shortlist)
         if self._states:
             self._states.record(end, batch.write_slot)
         return logits

@@ -101,6 +101,12 @@ class Sampling:
         """A seed of None becomes a random one."""
         return cls(**options, seed=randrange(2**31) if seed is None else seed)
 
+    @property
+    def takes_the_largest(self) -> bool:
+        """Whether the largest logit is always the draw, so that a shortlist is enough."""
+        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
+        return not (self.temperature or shifts) and self.repeat_penalty == 1
+
     def __post_init__(self) -> None:
         for name, value, valid, wanted in (
             ("temperature", self.temperature, 0 <= self.temperature <= 100, "from 0 (greedy) to 100"),

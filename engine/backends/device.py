@@ -1,7 +1,7 @@
 """The interface to a GPU's memory, streams and events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from ntbench.engine.backends.memory import HostBuffer
 
 StreamName = Literal["upload", "compute"]
 PROBE_BYTES = 2 * GIB
+SHORTLIST_CLASSES = 1024
 _OLDEST_CAPABILITY = 75
 
 
@@ -50,8 +51,19 @@ class DeviceBackend(Backend[Matrix, Operand, Vector, Cache]):
     """A back end with memory of its own, which can leave part of a matmul to the CPU."""
 
     @abstractmethod
-    def download_operand(self, operand: Operand) -> Floats:
-        """Wait for an operand and return it as float32. It stays valid for `matmul`."""
+    def shortlist(self, logits: Matrix) -> Matrix:
+        """Few enough logits for the host to search at once. It ends any operand's life.
+
+        Tokens that are equal modulo `SHORTLIST_CLASSES` are a class. A row has each class's largest logit,
+        or a NaN if there is one, and then each one's token: the first in a tie.
+        """
+
+    @abstractmethod
+    def download_operand(self, operand: Operand, meanwhile: Callable[[], None] | None = None) -> Floats:
+        """Wait for an operand and return it as float32. It stays valid for `matmul`.
+
+        `meanwhile` is called at least once, when the download is queued and before it is waited for.
+        """
 
     @abstractmethod
     def open_inbox(self, rows: int, columns: int) -> Inbox:

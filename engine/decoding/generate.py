@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from ntbench.common.errors import InputError
-from ntbench.engine.decoding.sampler import sample
+from ntbench.engine.decoding.sampler import next_token, sample
 from ntbench.engine.decoding.speculative.speculation import Speculation
 from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import GREEDY, Sampling
@@ -46,7 +46,7 @@ def generate(
         if speculation:
             new = speculation.advance(sequence, tokens, end - len(tokens), sampling)
         else:
-            new = [sample(sequence.extend(tokens[-1:]), tokens, sampling)]
+            new = [next_token(sequence, tokens, sampling)]
 
 
 def _check_request(prompt_tokens: int, max_tokens: int, context: int) -> None:

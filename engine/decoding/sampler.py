@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ntbench.common.errors import NtbenchError
 from ntbench.engine.backends.base import Floats
+from ntbench.engine.sequence import TokenSequence
 from ntbench.engine.settings import Sampling
 
 PENALTY_WINDOW = 64
@@ -29,9 +30,18 @@ class Candidates(NamedTuple):
 
 
 def sample(logits: Floats, history: Sequence[int], sampling: Sampling) -> int:
-    """The token that follows `history`."""
+    """The token that follows `history`. If `sampling.takes_the_largest`, the logits may be a shortlist."""
+    if logits.ndim == 2:
+        logits, tokens = logits
+        check_finite(largest := logits.max())
+        return int(tokens[logits == largest].min())
     check_finite(logits)
     return int(scores(logits, history, sampling).argmax())
+
+
+def next_token(sequence: TokenSequence, history: Sequence[int], sampling: Sampling) -> int:
+    """One step of plain decoding. The sequence has all of `history` but its last token."""
+    return sample(sequence.extend(history[-1:], sampling.takes_the_largest), history, sampling)
 
 
 def scores(

@@ -78,3 +78,5 @@ class ModelRehearsal:
         for tokens in counts[2:]:
             launches(tokens, distinct)
         transformer.move_cache_rows(cache, [1], 0)
+        row = np.zeros((1, workload.hidden), np.float32)
+        backend.shortlist(backend.begin(row, Batch(np.zeros(1, np.int32), 0)))

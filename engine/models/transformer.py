@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ntbench.engine.backends.base import AttentionConfig, Batch, Floats, Workload
+from ntbench.engine.backends.device import DeviceBackend
 from ntbench.engine.gguf.tensor import Tensor
 from ntbench.engine.models.layers.base import Caches
 from ntbench.engine.models.model import Model
@@ -69,14 +70,20 @@ class Transformer:
         outputs: int = 1,
         sublayers: Sequence[Sublayer] | None = None,
         observe: Observer | None = None,
+        shortlist: bool = False,
     ) -> Floats:
-        """Run embedded tokens, and return the logits of the last `outputs`. `sublayers` runs only those."""
+        """Run embedded tokens, and return the logits of the last `outputs`. `sublayers` runs only those.
+
+        With `shortlist`, a GPU gives two short rows for each output: logits, and their tokens.
+        They have the largest logit, and nearly all that come close to it.
+        """
         if not 1 <= outputs <= min(len(hidden), self.workload.batch):
             raise ValueError(f"{len(hidden)} tokens cannot give {outputs} outputs")
         model, ops, backend = self.model, self.ops, self.ops.backend
         config = model.config
         to_run = self.sublayers if sublayers is None else tuple(sublayers)
         stream, looked_up = hidden[:, : config.residual_width], hidden[:, config.residual_width :]
+        shorten = backend.shortlist if shortlist and isinstance(backend, DeviceBackend) else None
 
         def operations(x: Any) -> Any:
             for sublayer in to_run:
@@ -87,30 +94,33 @@ class Transformer:
                 operand = backend.operand(backend.spare(Spare.MIXED, config.hidden), outputs)
             else:
                 operand = ops.rms_norm(x, RmsNorm(model.output_norm, config.stream_epsilon), outputs)
-            return ops.linear(operand, model.output)
+            logits = ops.linear(operand, model.output)
+            return shorten(logits) if shorten else logits
 
         def launch(replay: bool) -> Any:
             x = backend.begin(stream, batch)
             if looked_up.size:
                 backend.fill(backend.spare(Spare.LOOKED_UP, looked_up.shape[1]), looked_up)
             # A recorded pass has the cache's addresses built in.
-            key = (cache, None if sublayers is None else to_run, outputs)
+            key = (cache, None if sublayers is None else to_run, outputs, bool(shorten))
             return backend.replay(key, partial(operations, x)) if replay else operations(x)
 
         with ops.weights.one_pass(to_run, len(hidden)) as resident:
             may_replay = resident and not observe
             if ops.experts:
                 layers = self._expert_layers if sublayers is None else model.expert_layers(to_run)
-                logits = ops.experts.run_pass(launch, layers, len(hidden), may_replay)
+                result = ops.experts.run_pass(launch, layers, len(hidden), may_replay)
             else:
-                logits = backend.download(launch(may_replay))
+                result = backend.download(launch(may_replay))
+        result = result.reshape(outputs, 2, -1) if shorten else result
+        logits = result[:, 0] if shorten else result
         if config.logit_divisor != 1:
             logits /= np.float32(config.logit_divisor)
         if config.logit_cap:
             logits /= np.float32(config.logit_cap)
             np.tanh(logits, out=logits)
             logits *= np.float32(config.logit_cap)
-        return logits
+        return result
 
     @cached_property
     def _expert_layers(self) -> tuple[ExpertStacks, ...]:

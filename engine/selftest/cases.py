@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ntbench.engine.backends.base import AttentionConfig, Batch, ExpertsConfig, ExpertVectors
+from ntbench.engine.backends.device import SHORTLIST_CLASSES, DeviceBackend
 from ntbench.engine.backends.pointwise import Activation
 from ntbench.engine.gguf.formats import FORMATS, BlockFormat
 from ntbench.engine.selftest import reference
@@ -42,6 +43,16 @@ def norm_and_swiglu(rig: Rig) -> Results:
     x = rig.begin(hidden)
     yield rig.download_operand(rig.normed(x)), rig.expected_normed(hidden)
     yield rig.download_operand(rig.ops.swiglu(x)), reference.swiglu(hidden)
+
+
+def shortlists(rig: Rig) -> Results:
+    for vocabulary in (301, 50_257):
+        rig.start(hidden=vocabulary, widest=vocabulary, batch=3)
+        logits = (4 * rig.normal(3, vocabulary)).round()  # with many ties
+        assert isinstance(rig.ops, DeviceBackend)
+        actual = rig.ops.download(rig.ops.shortlist(rig.begin(logits)))
+        wrong = actual != reference.shortlist(logits, SHORTLIST_CLASSES)
+        yield 1.0 + wrong, np.ones(wrong.shape)  # a token that is off by one is no small error
 
 
 def matmuls(block_format: BlockFormat, shapes: Sequence[MatmulShape], rig: Rig) -> Results:

@@ -139,6 +139,7 @@ def _row_ops(*_: object) -> Iterator[KernelCheck]:
 def _gpu_basics(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
     yield KernelCheck("strided_copy", cases.copies, F32_TOLERANCE, (variants.STRIDED_COPY,))
     yield KernelCheck("prepare_operand", cases.norm_and_swiglu, F32_TOLERANCE, (variants.PREPARE_F32,))
+    yield KernelCheck("shortlist", cases.shortlists, F32_TOLERANCE, (variants.SHORTLIST,))
 
 
 def _gpu_matmuls(card: DeviceProperties, attentions: Attentions) -> Iterator[KernelCheck]:
@@ -150,11 +151,12 @@ def _gpu_matmuls(card: DeviceProperties, attentions: Attentions) -> Iterator[Ker
         for variant, shapes in shapes_of.items():
             sizes = (f"{name.lower()}={value}" for name, value in variant.macros if name != "FORMAT")
             extremes = tuple(dict.fromkeys((shapes[0], shapes[-1])))
+            prepare = variants.GEMM_OPERANDS.get(variant.kernel)
             yield KernelCheck(
                 " ".join((variant.kernel, block_format.name, *sizes)),
                 partial(cases.matmuls, block_format, extremes),
                 F32_TOLERANCE if variant.kernel == "matmul_f32" else F16_TOLERANCE,
-                (variant, variants.PREPARE_F16) if variant.kernel == "gemm_f16" else (variant,),
+                (variant, prepare) if prepare else (variant,),
             )
 
 

@@ -60,6 +60,14 @@ def gated(activation: Activation, gates: Array, values: Array | float) -> Array:
     return np.asarray(gates * values)
 
 
+def shortlist(logits: Array, classes: int) -> Array:
+    """As `DeviceBackend.shortlist` gives it."""
+    rows, classes = len(logits), min(classes, logits.shape[1])
+    padded = np.pad(logits, ((0, 0), (0, -logits.shape[1] % classes)), constant_values=-np.inf)
+    by_class = padded.reshape(rows, -1, classes)
+    return np.hstack([by_class.max(axis=1), by_class.argmax(axis=1) * classes + np.arange(classes)])
+
+
 def swiglu(gate_up: Array) -> Array:
     return gated(Activation.SILU, *np.split(gate_up, 2, axis=-1))
 

@@ -46,8 +46,8 @@ class CpuOffload:
         add: bool,
         queue_the_rest: Callable[[], None],
     ) -> None:
-        self.finish()  # this thread helps with the last one, which the GPU is waiting for
-        x = backend.download_operand(operand)
+        # Meanwhile this thread helps with the last share, which the GPU is waiting for.
+        x = backend.download_operand(operand, self.finish)
         inbox = backend.open_inbox(len(x), share.matmul.width)
         self._matmuls.start(share.matmul, x, inbox.values, inbox.filled)
         queue_the_rest()

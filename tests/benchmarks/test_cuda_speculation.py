@@ -60,7 +60,7 @@ def pass_s(sequence, size, count=3):
     root, times_s = Node(0), []
     for _ in range(count + 1):
         started_s = time.perf_counter()
-        run_nodes(sequence, [root, *(Node(token, (root,)) for token in range(1, size))])
+        run_nodes(sequence, [root, *(Node(token, (root,)) for token in range(1, size))], shortlist=True)
         times_s.append(time.perf_counter() - started_s)
     return median(times_s[1:])
 

@@ -12,11 +12,12 @@ import pytest
 from ntbench.common.sizes import GIB
 from ntbench.engine.assembly import open_engine
 from ntbench.engine.backends.memory import HostBuffer
+from ntbench.engine.decoding.sampler import next_token
 from ntbench.engine.planning.forecast import make_forecast
 from ntbench.engine.planning.machine import open_gpu
 from ntbench.engine.planning.probes import measure_bandwidths, pcie_bandwidth
 from ntbench.engine.planning.roofline import predict_pass_s
-from ntbench.engine.settings import Settings
+from ntbench.engine.settings import GREEDY, Settings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -31,7 +32,7 @@ class Decoder:
         self._sequence, self._token = sequence, 1000
 
     def __call__(self):
-        self._token = int(self._sequence.extend([self._token]).argmax())
+        self._token = next_token(self._sequence, [self._token], GREEDY)
 
 
 def median_s(work, rounds, warm_up=2):
@@ -95,6 +96,17 @@ def profile_cpu_offload(target, engine, bandwidths, tokens=4):
     )
 
 
+def test_1b_resident(benchmark, target, synthetic):
+    with open_engine(synthetic("1b", "q8_0"), Settings(backend="cuda")) as engine:
+        elapsed_s = token_s(benchmark, engine, 200)
+        target("tokens/s", 1 / elapsed_s)
+        target(
+            "share of the roofline",
+            engine.plan.roofline(ceilings(engine.model)).pass_s / elapsed_s,
+            at_least=0.5,
+        )
+
+
 def test_8b_resident(benchmark, target, synthetic):
     model, settings = synthetic("8b", "q8_0"), Settings(backend="cuda", context=4352)
     with open_engine(model, settings) as engine:
@@ -106,7 +118,9 @@ def test_8b_resident(benchmark, target, synthetic):
             sequence.truncate(0)
             sequence.extend(range(1000, 1512))
 
-        target("512-token prompt over decode rate", 512 * short_s / median_s(prompt, 5), at_least=30)
+        prompt_s = median_s(prompt, 5)
+        target("512-token prompt, tokens/s", 512 / prompt_s)
+        target("512-token prompt over decode rate", 512 * short_s / prompt_s, at_least=30)
         sequence.extend(range(2000, 2000 + 4096 - 512))
         target("speed at 4,096 tokens over empty", short_s / median_s(Decoder(sequence), 60), at_least=0.8)
     judge_quick_plan(target, model, settings, short_s)

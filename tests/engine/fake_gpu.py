@@ -8,6 +8,7 @@ import random
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from ntbench.engine.backends.memory import PAGE_BYTES, HostBuffer
 from ntbench.engine.backends.pointwise import Columns
 from ntbench.engine.planning import machine, probes
 from ntbench.engine.selftest import reference
+
+_SHORTLIST_CLASSES = 37  # so that a tiny model's classes have several tokens
 
 
 class FakeEvent:
@@ -62,8 +65,19 @@ class FakeBackend(DeviceBackend):
     convolve, delta_rule = map(_queued, ("convolve", "delta_rule"))
     begin, rms_norm, new_output, swiglu = map(_queued, ("begin", "rms_norm", "new_output", "swiglu"))
     attention, add_bias, move_cache_rows = map(_queued, ("attention", "add_bias", "move_cache_rows"))
-    download_operand = download
     add_resident_experts, chosen_experts = _queued("add_resident_experts"), _queued("chosen_experts", True)
+
+    def download_operand(self, operand, meanwhile=lambda: None):
+        values = self._queue(self._cpu.download, operand)
+        meanwhile()
+        return values.result()
+
+    def shortlist(self, logits):
+        def shorten(matrix):
+            values = reference.shortlist(matrix.values(), _SHORTLIST_CLASSES).astype(np.float32)
+            return SimpleNamespace(values=lambda: values)
+
+        return self._queue(shorten, logits)
 
     def route(self, operand, logits, config, vectors=NO_EXPERT_VECTORS):
         self._routed = (operand, logits, config, vectors)

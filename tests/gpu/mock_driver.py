@@ -52,7 +52,9 @@ class MockDriver:
         )
         # As the uses of experts, this says that each was chosen once.
         monkeypatch.setattr(
-            transfers.Transfers, "read", lambda _, matrix: np.ones(matrix[1:], np.int32).view(np.float32)
+            transfers.Transfers,
+            "read",
+            lambda _, matrix, meanwhile=None: np.ones(matrix[1:], np.int32).view(np.float32),
         )
         monkeypatch.setattr(service, "_PATIENCE_S", 0)  # no kernel will ask for an expert
         monkeypatch.setattr(device, "_query_properties", lambda: card)

@@ -124,6 +124,13 @@ def test_a_bias_is_added_to_every_row(target):
     np.testing.assert_array_equal(rig.ops.download(x), hidden + bias)
 
 
+def test_a_shortlist_keeps_a_nan_wherever_it_stands(target):
+    rig = Rig(target, hidden=40_000, outputs=40_000)
+    logits = rig.normal(3, 40_000)
+    logits[range(3), (0, 20_001, 39_999)] = np.nan
+    assert np.isnan(rig.ops.download(rig.ops.shortlist(rig.begin(logits)))).sum(axis=1).tolist() == [1, 1, 1]
+
+
 def test_the_cpus_share_of_a_matmul_lands_in_its_columns(target):
     rig = Rig(target)
     hidden, share = rig.hidden(2), rig.normal(2, 24)

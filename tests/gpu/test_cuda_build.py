@@ -62,12 +62,18 @@ def test_every_kernel_compiles(compiler, card):
     config = replace(config, quantized=index % 2 == 0)
     builds = {
         *(variants.STRIDED_COPY, variants.MOVE_CACHE_ROWS, variants.READ_MEMORY),
-        *(variants.PREPARE_F32, variants.PREPARE_F16, variants.rope_for(config)),
+        *(
+            variants.PREPARE_F32,
+            *variants.GEMM_OPERANDS.values(),
+            variants.SHORTLIST,
+            variants.rope_for(config),
+        ),
         *(variants.attention_for(config, exact) for exact in (False, True)),
     }
     for block_format in list(FORMATS.values())[index :: len(CARDS)]:
         for tokens, exact in ((1, False), (1, True), (512 if block_format.name == "Q4_K" else 8, False)):
             builds.add(variants.tiling_for(card, block_format, 8192, tokens, exact).variant)
+    builds.add(variants.tiling_for(card, FORMATS["Q6_K"], 8192, 128, False).variant)
     formats = tuple(
         FORMATS[name] for name in ("Q4_K", "Q4_K", ("Q6_K", "F16", "Q8_0", "Q4_K", "Q5_K")[index])
     )
@@ -78,7 +84,8 @@ def test_every_kernel_compiles(compiler, card):
     builds |= rarer_builds(index)
     images = [compiler.image_of(build, card.target) for build in builds]
     assert all(image.startswith(b"\x7fELF") for image in images)
-    assert {build.kernel for build in builds} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    unused = {path.stem for path in compiler.KERNELS.glob("*.cu")} - {build.kernel for build in builds}
+    assert unused == (set() if card.target == "sm_90" else {"gemm_wgmma"})
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx(compiler):

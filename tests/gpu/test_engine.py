@@ -47,6 +47,13 @@ def test_fast_kernels_beside_the_cpu_stay_near_the_exact_ones(model):
     assert relative_error(logits, logits_of(model, "cpu", exact=True)) < 0.05
 
 
+def test_greedy_decoding_from_shortlists_takes_the_largest_logit(model):
+    with open_engine(model, Settings(backend="cuda", context=64)) as engine:
+        tokens = [token for new in generate(engine.sequence, [5], 12) for token in new]
+        engine.sequence.truncate(0)
+        assert tokens == [engine.sequence.extend([token]).argmax() for token in (5, *tokens[:-1])]
+
+
 def test_two_sequences_do_not_share_a_recorded_graph(model):
     with open_engine(model, Settings(backend="cuda", context=64)) as engine:
         np.testing.assert_array_equal(

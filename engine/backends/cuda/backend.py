@@ -30,8 +30,8 @@ from ntbench.engine.backends.cuda.row_ops import RowOpsLauncher
 from ntbench.engine.backends.cuda.sizes import ALIGNMENT, Scratch, scratch_sizes, spare_sizes
 from ntbench.engine.backends.cuda.tensors import CudaKvCache, CudaMatrix, FusedOp, LazyOperand
 from ntbench.engine.backends.cuda.transfers import Transfers
-from ntbench.engine.backends.cuda.variants import MOVE_CACHE_ROWS, divide_up
-from ntbench.engine.backends.device import Device, DeviceBackend, Inbox
+from ntbench.engine.backends.cuda.variants import MOVE_CACHE_ROWS, SHORTLIST, WARP, divide_up
+from ntbench.engine.backends.device import SHORTLIST_CLASSES, Device, DeviceBackend, Inbox
 from ntbench.engine.backends.mailbox import Mailbox
 from ntbench.engine.backends.pointwise import Columns, Pointwise
 from ntbench.engine.backends.recurrent import ConvolutionConfig, DeltaRuleConfig
@@ -191,11 +191,18 @@ class CudaBackend(DeviceBackend[CudaMatrix, LazyOperand, int, CudaKvCache]):
     def add_served_experts(self, x: CudaMatrix, mailbox: Mailbox) -> None:
         self._experts.add_served(x, mailbox)
 
+    def shortlist(self, logits: CudaMatrix) -> CudaMatrix:
+        classes = min(SHORTLIST_CLASSES, logits.columns)
+        out = CudaMatrix(self._scratch.operand_f32, logits.rows, 2 * classes)
+        arguments = struct.pack("PPii", logits.address, out.address, logits.columns, classes)
+        self._launcher.launch(SHORTLIST, (divide_up(classes, WARP), logits.rows, 1), arguments)
+        return out
+
     def download(self, matrix: CudaMatrix) -> Floats:
         return self._transfers.read(matrix)
 
-    def download_operand(self, operand: LazyOperand) -> Floats:
-        return self._transfers.read(self._matmul.as_f32(operand))
+    def download_operand(self, operand: LazyOperand, meanwhile: Callable[[], None] | None = None) -> Floats:
+        return self._transfers.read(self._matmul.as_f32(operand), meanwhile)
 
     def open_inbox(self, rows: int, columns: int) -> Inbox:
         return self._transfers.open_inbox(rows, columns)

@@ -37,7 +37,7 @@ def image_of(variant: Variant, target: str) -> bytes:
         "--std=c++17",
         "-default-device",
         "-ftz=true",
-        f"-arch={target}",
+        f"-arch={'sm_90a' if variant.kernel == 'gemm_wgmma' else target}",
         *(f"-D{name}={value}" for name, value in variant.macros),
     ]
     on_grid = any(("FORMAT", block_format.name) in variant.macros for block_format in GRID_FORMATS)

@@ -37,7 +37,7 @@ class _DryTransfers(Transfers):
     def stage(self, array: NDArray[Any]) -> int:
         return ALIGNMENT
 
-    def read(self, matrix: CudaMatrix) -> Floats:
+    def read(self, matrix: CudaMatrix, meanwhile: object = None) -> Floats:
         """As the uses of experts, this says that one token chose the first."""
         return np.ones((1, 1), np.int32).view(np.float32)
 

@@ -9,7 +9,7 @@ from ntbench.engine.backends.cuda import variants
 from ntbench.engine.backends.cuda.launcher import Grid, Launcher
 from ntbench.engine.backends.cuda.sizes import Scratch, scratch_sizes
 from ntbench.engine.backends.cuda.tensors import CudaMatrix, FusedOp, LazyOperand
-from ntbench.engine.backends.cuda.variants import MAX_PIECES, Tiling, divide_up
+from ntbench.engine.backends.cuda.variants import MAX_PIECES, Tiling, Variant, divide_up
 
 MATMUL_PARAMS = struct.Struct("Pii" * MAX_PIECES + "Piiii" + "Pii")
 _MIN_BLOCK_TILES = 4  # each block of the GEMV quantizes the whole operand
@@ -44,12 +44,12 @@ class MatmulLauncher:
             operand.has_f32 = True
         return CudaMatrix(self._scratch.operand_f32, operand.tokens, operand.columns)
 
-    def _as_f16(self, operand: LazyOperand) -> bytes:
+    def _as_f16(self, operand: LazyOperand, prepare: Variant) -> bytes:
         """Compute the operand in F16, and return the arguments that say where it is."""
         addresses = struct.pack("PP", self._scratch.operand_f16, self._scratch.token_scales)
         if not operand.has_f16:
             arguments = operand.packed() + addresses + struct.pack("P", 0)
-            self._launcher.launch(variants.PREPARE_F16, (operand.tokens, 1, 1), arguments)
+            self._launcher.launch(prepare, (operand.tokens, 1, 1), arguments)
             operand.has_f16 = True
         return addresses
 
@@ -66,9 +66,9 @@ class MatmulLauncher:
             row_tiles = _tiles(tiling, pieces, tokens)[1]
             grid = (min(card.multiprocessors, divide_up(row_tiles, _MIN_BLOCK_TILES)), 1, 1)
             arguments += operand.packed()
-        elif tiling.variant.kernel == "gemm_f16":
+        elif prepare := variants.GEMM_OPERANDS.get(tiling.variant.kernel):
             tiling, grid = self._plan_gemm(tiling, pieces, (tokens, out.columns, columns))
-            arguments += self._as_f16(operand)
+            arguments += self._as_f16(operand, prepare)
             arguments += struct.pack("PP", self._scratch.partials, self._scratch.arrivals)
         else:
             token_tiles, row_tiles = _tiles(tiling, pieces, tokens)

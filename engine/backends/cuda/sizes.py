@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ntbench.common.sizes import MIB, round_up
 from ntbench.engine.backends.base import Workload
+from ntbench.engine.backends.device import SHORTLIST_CLASSES
 from ntbench.engine.backends.mailbox import MAILBOX
 
 CONTEXT_BYTES = 448 * MIB
@@ -30,7 +31,7 @@ class Scratch(NamedTuple):
     residual: int
     output: int  # of a matmul
     queries: int  # after RoPE
-    operand_f32: int
+    operand_f32: int  # and at the end of a pass, the shortlists
     operand_f16: int  # each token is scaled into F16's range
     token_scales: int  # what undoes that scaling
     partials: int  # split-K and split-KV results of the blocks that share an output tile
@@ -72,13 +73,14 @@ def scratch_sizes(workload: Workload) -> Scratch:
     width = max((config.width for config in workload.experts), default=0)
     hidden = max((config.hidden for config in workload.experts), default=0)
     blocks = max((one.indexer.blocks(workload.context) for one in attentions if one.indexer), default=0)
+    shortlist_floats = 2 * min(SHORTLIST_CLASSES, workload.widest_output)
     vector_lengths = (*workload.vector_lengths, *(config.head_size for config in attentions))
     sizes = Scratch(
         batch_info=4 * (4 + 2 * batch + workload.batch * -(-workload.context // 32)),
         residual=4 * batch * workload.hidden,
         output=4 * workload.output_floats,
         queries=4 * batch * max((config.query_width for config in attentions), default=0),
-        operand_f32=4 * batch * workload.widest_input,
+        operand_f32=4 * max(batch * workload.widest_input, workload.batch * shortlist_floats),
         operand_f16=2 * batch * round_up(workload.widest_input, GEMM_K_STEP),
         token_scales=4 * batch,
         partials=min(_MAX_PARTIAL_BYTES, 2 * MIB + 64 * batch * workload.hidden),

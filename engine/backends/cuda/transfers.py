@@ -4,6 +4,7 @@ import ctypes
 import struct
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -113,19 +114,19 @@ class Transfers:
         arguments = _COPY_ARGUMENTS.pack(address, to.address, count, to.columns, pitch, to_pitch, add)
         self._launcher.launch(STRIDED_COPY, (divide_up(count, STRIDED_COPY.threads), 1, 1), arguments)
 
-    def read(self, matrix: CudaMatrix) -> Floats:
+    def read(self, matrix: CudaMatrix, meanwhile: Callable[[], None] | None = None) -> Floats:
         count, step = matrix.rows * matrix.columns, STAGING_BYTES // 4
         if (values := self._pinned_pool.acquire(4 * count)) is not None:
             kind = runtime.memcpyDeviceToHost
             runtime.memcpyAsync(values.ctypes.data, matrix.address, 4 * count, kind, self._launcher.stream)
-            self._drain()
+            self._drain(meanwhile)
         else:
             values = np.empty(count, np.float32)
             for first in range(0, count, step):
                 part = values[first : first + step]
                 staging = CudaMatrix(self._address, 1, len(part))
                 self.copy(matrix.address + 4 * first, 0, staging, 0, add=False)
-                self._drain()
+                self._drain(meanwhile)
                 part[:] = self._bytes[: part.nbytes].view(np.float32)
         return values.reshape(matrix.rows, matrix.columns)
 
@@ -141,6 +142,8 @@ class Transfers:
         self._used_bytes = start + round_up(size_bytes, 256)
         return self._bytes[start : start + size_bytes]
 
-    def _drain(self) -> None:
+    def _drain(self, first: Callable[[], None] | None = None) -> None:
+        if first:
+            first()
         runtime.streamSynchronize(self._launcher.stream)
         self._used_bytes = 0

@@ -24,6 +24,8 @@ _RESERVED_SHARED_BYTES = 2 * KIB  # for the kernels' small static arrays
 _RING_BYTES = 150 * KIB
 _RING_SHAPES = ((16, 2), (16, 1), (8, 1), (4, 1))  # warps and the rows that each takes, best first
 _GEMM_TILES = ((8, 128), (4, 64), (2, 32))  # warps and the most tokens, best first
+_WGMMA_TOKENS = 128  # with half as many in a tile, the compiler makes each product wait for the last
+_WGMMA_MOST_STAGES = 4
 _MAX_BLOCKS_PER_SM = 4  # for the GEMM; more would only add partial sums
 _VALUE_SLICE = 128
 _POINTWISE_SLICE = 512
@@ -66,6 +68,10 @@ MOVE_CACHE_ROWS = Variant("move_cache_rows", 128)
 READ_MEMORY = Variant("read_memory", 256)
 PREPARE_F32 = Variant("prepare_operand", 1024, (("WARPS", 32), ("TO_F16", 0)))
 PREPARE_F16 = Variant("prepare_operand", 1024, (("WARPS", 32), ("TO_F16", 1)))
+PREPARE_SLABS = Variant("prepare_operand", 1024, (("WARPS", 32), ("TO_F16", 1), ("IN_SLABS", 1)))
+SHORTLIST = Variant("shortlist", 512, (("WARPS", 16),))
+# What prepares each GEMM's operand. The token count alone chooses between them, so an operand needs only one.
+GEMM_OPERANDS = {"gemm_f16": PREPARE_F16, "gemm_wgmma": PREPARE_SLABS}
 
 
 def divide_up(value: int, step: int) -> int:
@@ -81,6 +87,8 @@ def tiling_for(
     card: DeviceProperties, block_format: BlockFormat, columns: int, tokens: int, exact: bool
 ) -> Tiling:
     if not exact and block_format.name != "F32" and columns % UNIT == 0:
+        if _takes_wgmma(card, tokens):
+            return _wgmma_tiling(card, block_format, warps=8)
         if tokens > 1:
             return gemm_tiling(card, block_format, tokens, _GEMM_TILES)
         if block_format.block_weights > 1 and (tiling := gemv_tiling(card, block_format, columns)):
@@ -137,7 +145,29 @@ def _chunk_columns(block_format: BlockFormat) -> int:
 @cache
 def smaller_gemm_tiling(card: DeviceProperties, block_format: BlockFormat, tokens: int) -> Tiling:
     """For a launch with too few rows to fill the GPU, such as one streamed piece. It gives the same bits."""
+    if _takes_wgmma(card, tokens):
+        return _wgmma_tiling(card, block_format, warps=4)
     return gemm_tiling(card, block_format, tokens, _GEMM_TILES[1:])
+
+
+def _takes_wgmma(card: DeviceProperties, tokens: int) -> bool:
+    """Neither earlier nor later cards have Hopper's asynchronous tensor cores."""
+    return card.target == "sm_90" and 2 * tokens > _WGMMA_TOKENS
+
+
+def _weight_buffers_bytes(block_format: BlockFormat, warps: int) -> int:
+    skew = 14 if block_format.block_weights > 1 and block_format.block_bytes % 16 else 0
+    row_pitch = 16 * (divide_up(block_format.row_bytes(_chunk_columns(block_format)) + skew, 16) | 1)
+    return 2 * warps * WARP * row_pitch
+
+
+def _wgmma_tiling(card: DeviceProperties, block_format: BlockFormat, warps: int) -> Tiling:
+    fixed_bytes = _weight_buffers_bytes(block_format, warps) + KIB  # the stages are aligned to that
+    stage_bytes = _WGMMA_TOKENS * 2 * GEMM_K_STEP
+    stages = min(_WGMMA_MOST_STAGES, (card.shared_bytes - KIB - fixed_bytes) // stage_bytes)
+    macros: dict[str, int | str] = {"FORMAT": block_format.name, "TOKENS": _WGMMA_TOKENS, "STAGES": stages}
+    variant = variant_of("gemm_wgmma", warps, fixed_bytes + stages * stage_bytes, **macros)
+    return Tiling(variant, warps * WARP, _WGMMA_TOKENS)
 
 
 def gemm_tiling(
@@ -148,12 +178,10 @@ def gemm_tiling(
     **macros: int,
 ) -> Tiling:
     """The largest useful tile that fits: each weight is decoded once for a tile's tokens."""
-    skew = 14 if block_format.block_weights > 1 and block_format.block_bytes % 16 else 0
-    row_pitch = 16 * (divide_up(block_format.row_bytes(_chunk_columns(block_format)) + skew, 16) | 1)
     enough_tokens = max(8, 1 << (tokens - 1).bit_length())
     for warps, max_tokens in tiles:
         tile_tokens = min(max_tokens, enough_tokens)
-        shared_bytes = 2 * (warps * WARP * row_pitch + tile_tokens * 2 * GEMM_K_STEP)
+        shared_bytes = _weight_buffers_bytes(block_format, warps) + 2 * tile_tokens * 2 * GEMM_K_STEP
         if shared_bytes <= card.shared_bytes - _RESERVED_SHARED_BYTES:
             break
     variant = variant_of(

@@ -69,6 +69,7 @@ class SequenceDraft(Draft):
         self.sequence = sequence
         self.sublayers = sublayers
         self._cached: list[Node] = []
+        self._vocabulary = sequence.transformer.model.config.vocabulary  # the verifying model's
 
     def guess(self, certain: Sequence[int], nodes: Sequence[Node], sampling: Sampling) -> list[Guesses]:
         room = self.sequence.room - len(self._cached)
@@ -78,13 +79,13 @@ class SequenceDraft(Draft):
         logits = self._logits(certain, nodes)
         self._cached += nodes
         pairs = zip(nodes, logits, strict=True)
-        return [_likeliest(row, node.history(certain), sampling) for node, row in pairs]
+        return [_likeliest(row, self._vocabulary, node.history(certain), sampling) for node, row in pairs]
 
     def forget_tree(self) -> None:
         self._cached = []
 
     def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
-        return run_nodes(self.sequence, nodes, self._cached, self.sublayers)
+        return run_nodes(self.sequence, nodes, self._cached, self.sublayers, shortlist=True)
 
 
 class ModelDraft(SequenceDraft):
@@ -95,20 +96,19 @@ class ModelDraft(SequenceDraft):
 
     def __init__(self, sequence: TokenSequence, vocabulary: int) -> None:
         super().__init__(sequence, None)
+        self._shared = min(vocabulary, self._vocabulary)
         self._vocabulary = vocabulary
-        self._shared = min(vocabulary, sequence.transformer.model.config.vocabulary)
 
     def read_prompt(self, prompt_ids: Sequence[int]) -> None:
         self.sequence.prefill(self._in_vocabulary(prompt_ids))
 
     def _logits(self, certain: Sequence[int], nodes: Sequence[Node]) -> Floats:
-        logits = super()._logits(certain, nodes) if self._cached else self._catch_up(certain)[None]
-        if missing := self._vocabulary - self._shared:
-            return np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
-        return logits[:, : self._shared]
+        return super()._logits(certain, nodes) if self._cached else self._catch_up(certain)[None]
 
     def _catch_up(self, tokens: Sequence[int]) -> Floats:
-        logits = self.sequence.extend(self._in_vocabulary(tokens[len(self.sequence.tokens) :]))
+        logits = self.sequence.extend(
+            self._in_vocabulary(tokens[len(self.sequence.tokens) :]), shortlist=True
+        )
         self.sequence.truncate(len(tokens) - 1)  # the last is a tree's root, so its row counts as scratch
         return logits
 
@@ -116,14 +116,19 @@ class ModelDraft(SequenceDraft):
         return [token if token < self._shared else 0 for token in tokens]
 
 
-def _likeliest(logits: Floats, history: Sequence[int], sampling: Sampling) -> Guesses:
+def _likeliest(row: Floats, vocabulary: int, history: Sequence[int], sampling: Sampling) -> Guesses:
     """Only a few logits are sampled from: over a whole vocabulary, that takes longer than a draft's pass."""
-    tokens = np.flatnonzero(logits > logits.max() - _NEGLIGIBLE_LOGIT_GAP * max(1, sampling.temperature))
-    if not len(tokens):
+    is_shortlist = row.ndim == 2
+    logits = np.where(row[1] < vocabulary, row[0], -np.inf) if is_shortlist else row[:vocabulary]
+    places = np.flatnonzero(logits > logits.max() - _NEGLIGIBLE_LOGIT_GAP * max(1, sampling.temperature))
+    if not len(places):
         return []
-    if len(tokens) > _MOST_CANDIDATES:
-        tokens = np.sort(tokens[np.argpartition(logits[tokens], -_MOST_CANDIDATES)[-_MOST_CANDIDATES:]])
-    scored = scores(logits[tokens], history, sampling, Candidates(tokens, len(logits)))
+    if len(places) > _MOST_CANDIDATES:
+        places = places[np.argpartition(logits[places], -_MOST_CANDIDATES)[-_MOST_CANDIDATES:]]
+    tokens = row[1, places].astype(np.intp) if is_shortlist else places
+    ascending = tokens.argsort()
+    tokens = tokens[ascending]
+    scored = scores(logits[places[ascending]], history, sampling, Candidates(tokens, vocabulary))
     weights = np.exp((scored - scored.max()) * _SHARPNESS)
     return _best(tokens, weights * (_MOST_CONFIDENCE / weights.sum()))
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ntbench.engine.backends.base import Floats
-from ntbench.engine.decoding.sampler import sample
+from ntbench.engine.decoding.sampler import next_token, sample
 from ntbench.engine.decoding.speculative.costs import LearntCost
 from ntbench.engine.decoding.speculative.drafts import Draft, Guesses
 from ntbench.engine.decoding.speculative.governor import Governor
@@ -47,7 +47,7 @@ class Speculation:
         """Up to `most` tokens from one pass. The sequence has all of `certain` but its last token."""
         started_s = time.perf_counter()
         if self._governor and not self._governor.drafts:
-            new = [sample(sequence.extend(certain[-1:]), certain, sampling)]
+            new = [next_token(sequence, certain, sampling)]
             self._passes, self._verified = self._passes + 1, self._verified + 1
         else:
             new = self._draft_and_verify(sequence, certain, most, sampling)
@@ -67,7 +67,8 @@ class Speculation:
         finally:
             self.draft.forget_tree()
         started_s = time.perf_counter()
-        last, following = accept(tree, run_nodes(sequence, tree), certain, sampling)
+        logits = run_nodes(sequence, tree, shortlist=sampling.takes_the_largest)
+        last, following = accept(tree, logits, certain, sampling)
         sequence.accept([node.token for node in last.path], [tree.index(node) for node in last.path])
         self.verifying.record(len(tree), time.perf_counter() - started_s)
         self._record(tree, last)

@@ -37,6 +37,7 @@ def run_nodes(
     nodes: Sequence[Node],
     cached: Sequence[Node] = (),
     sublayers: Sequence[Sublayer] | None = None,
+    shortlist: bool = False,
 ) -> Floats:
     """The logits after each node, which sees the certain text and its own ancestors only.
 
@@ -59,4 +60,5 @@ def run_nodes(
         mask=None if mask.all() and len(nodes) == 1 else mask,
         outputs=len(nodes),
         sublayers=sublayers,
+        shortlist=shortlist,
     )

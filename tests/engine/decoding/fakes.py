@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ntbench.engine.backends.base import Workload
+from ntbench.engine.selftest import reference
 from ntbench.engine.sequence import TokenSequence
 
 VOCABULARY = 5
@@ -13,7 +14,9 @@ VOCABULARY = 5
 class TableModel:
     """Looks its logits up by the last two tokens that a row sees, after checking the row's position."""
 
-    def __init__(self, seed=0, blur=0.0, context=256, batch=64, vocabulary=VOCABULARY):
+    def __init__(self, seed=0, blur=0.0, context=256, batch=64, vocabulary=VOCABULARY, classes=None):
+        """With `classes` it gives shortlists, as a GPU does."""
+        self.classes = classes
         shape = (vocabulary,) * 3
         table = np.random.default_rng(seed).normal(size=shape) * 1.5
         self.table = (table + blur * np.random.default_rng(99).normal(size=shape)).astype(np.float32)
@@ -30,7 +33,7 @@ class TableModel:
         self.cache = [None] * self.workload.context
         return self.cache
 
-    def forward(self, tokens, batch, cache, outputs, sublayers, observe):
+    def forward(self, tokens, batch, cache, outputs, sublayers, observe, shortlist):
         start, end = batch.start, batch.start + len(tokens)
         assert 1 <= len(tokens) <= self.workload.batch
         assert end <= len(cache)
@@ -43,6 +46,10 @@ class TableModel:
                 seen = cache[:edge] + [cache[edge + at] for at in np.flatnonzero(batch.mask[row])]
             assert batch.positions[row] == len(seen) - 1
             rows.append(self.logits(seen))
+        if shortlist and self.classes:
+            return (
+                reference.shortlist(np.array(rows), self.classes).astype(np.float32).reshape(outputs, 2, -1)
+            )
         return np.array(rows)
 
     def move_cache_rows(self, cache, rows, to):

@@ -52,6 +52,8 @@ def test_a_vanishing_temperature_is_greedy():
 def test_logits_that_are_not_numbers_are_an_error(bad):
     with pytest.raises(NtbenchError, match="not numbers"):
         sample(np.array([0, bad, 1], np.float32), [0], GREEDY)
+    with pytest.raises(NtbenchError, match="not numbers"):
+        sample(np.array([[0, bad, 1], [3, 1, 2]], np.float32), [0], GREEDY)  # a shortlist
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,22 @@ def test_a_draft_may_pad_its_vocabulary_differently(vocabulary):
     )
 
 
+@pytest.mark.parametrize("vocabulary", [11, 12, 14])
+@pytest.mark.parametrize(
+    "sampling",
+    [GREEDY, Sampling(0, repeat_penalty=3), Sampling(0, logit_bias=((7, 2.0),)), Sampling(1.5, seed=3)],
+    ids=["greedy", "penalty", "bias", "sampled"],
+)
+def test_shortlists_change_no_token(sampling, vocabulary):
+    def tokens(classes, speculation=None):
+        sequence = table_sequence(vocabulary=12, classes=classes)
+        sequence.transformer.table[:] = sequence.transformer.table.round()  # so that there are ties
+        return flat(generate(sequence, PROMPT, 60, sampling, (), speculation))
+
+    draft = ModelDraft(table_sequence(blur=0.7, vocabulary=vocabulary, classes=5), 12)
+    assert tokens(None) == tokens(5) == tokens(5, speculate(draft, 16))
+
+
 def test_a_draft_that_gives_nan_only_stops_guessing():
     draft = blurred()
     draft.sequence.transformer.table[:] = np.nan

@@ -45,7 +45,7 @@ def launched_by(card, block_format, rows, columns, tokens, exact=False, swiglu=F
 
 
 def test_every_cuda_kernel_has_a_check():
-    checked = {variant.kernel for check in kernel_checks(CARDS[1]) for variant in check.variants}
+    checked = {variant.kernel for check in kernel_checks(CARDS[3]) for variant in check.variants}
     kernels = {path.stem for path in Path(variants.__file__).with_name("kernels").glob("*.cu")}
     # fetch_experts runs in the check of streamed experts.
     assert checked | {"read_memory", "fetch_experts"} == kernels
