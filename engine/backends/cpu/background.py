@@ -11,6 +11,8 @@ from ntbench.engine.backends.cpu import library, ops
 
 # Between two matmuls a GPU may run several layers. Waking the threads would cost as much again.
 _AWAKE_NS = ctypes.c_int64(5_000_000)
+# While the GPU has its turn, each thread fetches this much of its next weights into its cache.
+_AHEAD_BYTES = ctypes.c_size_t(3 << 19)
 
 
 class PreparedMatmul:
@@ -21,6 +23,7 @@ class PreparedMatmul:
         self.quantized = ops.any_quantized(weights)
         self.op = ops.MatmulOp(columns=weights[0].columns, out_stride=self.width)
         self.op.set_weights(weights, self.width)
+        self.following: ops.MatmulOp | None = None  # what came next, the last time
 
 
 class BackgroundMatmuls:
@@ -33,6 +36,7 @@ class BackgroundMatmuls:
         self._quantized = np.empty(0, np.uint8)
         self._running: tuple[object, ...] = ()  # what the threads read
         self._elapsed_ns = ctypes.c_int64()
+        self._last: PreparedMatmul | None = None
 
     def start(self, matmul: PreparedMatmul, x: Floats, out: Floats, done: NDArray[np.uint32]) -> None:
         """Write `x @ w.T` into `out`, and then 1 into `done`."""
@@ -48,9 +52,12 @@ class BackgroundMatmuls:
             ops.QuantizeOp(1, op.tokens, op.columns, op.x, op.quantized).run(self._library)
         self._running = (matmul, x)
         self._library.keep_workers_awake(_AWAKE_NS)
-        self._library.start_matmul(
-            ctypes.byref(op), ctypes.c_void_p(done.ctypes.data), ctypes.byref(self._elapsed_ns)
-        )
+        following = matmul.following and ctypes.byref(matmul.following)
+        outputs = (ctypes.c_void_p(done.ctypes.data), ctypes.byref(self._elapsed_ns))
+        self._library.start_matmul(ctypes.byref(op), *outputs, following, _AHEAD_BYTES)
+        if self._last:
+            self._last.following = op
+        self._last = matmul
 
     def finish(self) -> None:
         """Help with the running one, if there is one, and wait for its end."""

@@ -1,6 +1,7 @@
 """Matmuls that run while their caller does something else."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from ntbench.engine.backends.base import WeightRows
 from ntbench.engine.backends.cpu import kernels
 from ntbench.engine.backends.cpu.background import BackgroundMatmuls, PreparedMatmul
+from ntbench.engine.backends.memory import HostBuffer
 from ntbench.engine.gguf.formats import FORMATS
 from tests.engine.backends import blocks
 
@@ -39,6 +41,22 @@ def test_it_ends_and_says_so_with_no_help_from_its_caller(threads):
         assert np.array_equal(out, expected)
     matmuls.finish()
     assert matmuls.busy_s > 0
+
+
+def test_reading_ahead_survives_a_change_of_order_and_freed_weights():
+    matmuls, x = BackgroundMatmuls(3, exact=False), np.ones((1, 512), np.float32)
+    memory = HostBuffer(DATA.nbytes)
+    kept, freed = PreparedMatmul(WEIGHTS), PreparedMatmul([replace(WEIGHTS[0], address=memory.address)])
+    expected, out = np.empty((2, 1, 1000), np.float32)
+    kernels.matmul(x, WEIGHTS, expected, 1)
+    for matmul in (kept, freed):
+        matmuls.start(matmul, x, out, done := np.zeros(1, np.uint32))
+        matmuls.finish()
+    del memory
+    assert kept.following is freed.op
+    matmuls.start(kept, x, out, done)
+    matmuls.finish()
+    assert np.array_equal(out, expected)
 
 
 def test_another_job_for_the_pool_ends_it_first():

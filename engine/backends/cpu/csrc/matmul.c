@@ -141,7 +141,21 @@ static size_t count_units(const MatmulOp *op) {
 
 EXPORT void matmul(const MatmulOp *op) { run_parallel(matmul_unit, op, count_units(op), op->threads); }
 
-EXPORT void start_matmul(const MatmulOp *op, uint32_t *done, int64_t *elapsed_ns) {
+// Each worker will start on `next` with the first unit of its share. The caller is worker 0, and is never idle.
+static void read_ahead_for(const MatmulOp *next, size_t threads, size_t bytes) {
+    for (size_t worker = 1, units = units_per_group(next); worker < threads; worker++) {
+        Unit unit = find_unit(next, units * worker / threads);
+        Panel panel = panel_at(&unit, 0, 0);
+        size_t streams = unit.row_gap == 1 ? 1 : LANES;
+        size_t own_bytes = units / threads * LANES * unit.row_bytes;
+        read_ahead(worker, (Streams){panel.at, streams, panel.stride, smaller(bytes, own_bytes) / streams});
+    }
+}
+
+// If `next` is not NULL, each worker then prefetches up to `ahead_bytes` of that matmul's weights.
+EXPORT void start_matmul(const MatmulOp *op, uint32_t *done, int64_t *elapsed_ns, const MatmulOp *next,
+                         size_t ahead_bytes) {
+    if (next) read_ahead_for(next, op->threads, ahead_bytes);
     start_parallel(matmul_unit, op, count_units(op), op->threads, done, elapsed_ns);
 }
 

@@ -47,6 +47,8 @@ static struct {
     Signal jobs_posted, units_left;  // the units count one more, for the job's ending
     struct {
         APART _Atomic Share share;
+        APART _Atomic(const uint8_t *) at;  // `Streams`. A mixture of two only wastes prefetches
+        _Atomic size_t streams, stride, bytes;
     } slots[MAX_THREADS];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -109,12 +111,26 @@ static void work(size_t worker, size_t threads) {
     }
 }
 
+void read_ahead(size_t worker, Streams ahead) {
+    if (worker >= MAX_THREADS) return;
+    typeof(*pool.slots) *slot = &pool.slots[worker];
+    slot->at = ahead.at, slot->streams = ahead.streams, slot->stride = ahead.stride, slot->bytes = ahead.bytes;
+}
+
+static void prefetch_while_idle(size_t worker, uint32_t posted) {
+    typeof(*pool.slots) *slot = &pool.slots[worker];
+    if (!slot->bytes) return;
+    const Streams ahead = {slot->at, slot->streams, slot->stride, atomic_exchange(&slot->bytes, 0)};
+    for (size_t offset = 0; offset < ahead.bytes && pool.jobs_posted.value == posted; offset += CACHE_LINE)
+        for (size_t stream = 0; stream < ahead.streams; stream++) prefetch(ahead.at, stream * ahead.stride + offset, L2);
+}
+
 static void *serve(void *index) {
     size_t worker = (size_t)index;
     for (;;) {
         uint32_t posted = pool.jobs_posted.value;
         size_t threads = pool.threads;
-        if (worker < threads) work(worker, threads);
+        if (worker < threads) work(worker, threads), prefetch_while_idle(worker, posted);
         int64_t awake_ns = pool.awake_until_ns - now_ns();
         if (worker >= threads) await_change(&pool.jobs_posted, posted, 0, 0);
         else if (awake_ns > SPIN_NS) await_change(&pool.jobs_posted, posted, awake_ns, SPIN_NS);

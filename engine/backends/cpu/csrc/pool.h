@@ -17,5 +17,14 @@ void start_parallel(Task *task, const void *job, size_t units, size_t threads, u
                     int64_t *elapsed_ns);
 void finish_parallel(void);
 
+// Memory that a worker is about to need: `bytes` of each of some streams, `stride` apart. It need not stay mapped.
+typedef struct {
+    const uint8_t *at;
+    size_t streams, stride, bytes;
+} Streams;
+
+// Have a worker bring these into its cache after its next job, for as long as it has no other.
+void read_ahead(size_t worker, Streams streams);
+
 // Workers that finish a job in the next `duration_ns` wait out that time without sleeping.
 void keep_workers_awake(int64_t duration_ns);
