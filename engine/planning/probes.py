@@ -3,10 +3,10 @@
 import time
 import timeit
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
+from statistics import median
 
 import numpy as np
 
@@ -160,7 +160,7 @@ def pcie_bandwidth(device: Device, host: HostBuffer) -> float:
                 device.upload(address, host.address, host.size_bytes)
             device.record_event("upload").wait()
 
-        return 4 * host.size_bytes / _best_time_s(upload_four_times)
+        return 4 * host.size_bytes / min(timeit.repeat(upload_four_times, number=1, repeat=_REPEATS))
 
 
 def cpu_bandwidth(model: Model, threads: int) -> float:
@@ -177,7 +177,9 @@ def cpu_bandwidth(model: Model, threads: int) -> float:
             weights = WeightRows(address, piece.tensor.format, piece.rows, piece.tensor.columns, 0)
             kernels.matmul(inputs[piece], [weights], out, threads)
 
-    return sum(piece.size_bytes for piece in pieces) / _best_time_s(matmul_all)
+    # No ceiling, but a forecast: where other programs share the RAM, the best time is a rare one.
+    typical_s = median(timeit.repeat(matmul_all, number=1, repeat=_REPEATS))
+    return sum(piece.size_bytes for piece in pieces) / typical_s
 
 
 def _sample(model: Model) -> list[Piece]:
@@ -198,7 +200,3 @@ def _sample(model: Model) -> list[Piece]:
             sample.append(piece.split(left_bytes)[0])
             left_bytes -= sample[-1].size_bytes
     return [piece for piece in sample if piece.rows]
-
-
-def _best_time_s(work: Callable[[], None]) -> float:
-    return min(timeit.repeat(work, number=1, repeat=_REPEATS))
