@@ -63,13 +63,13 @@ class Run:
         if self._workload and len(models := self._workload.models) > 1 and (trial := works[0].task.trial):
             stage = f"Model {models.index(trial.model) + 1} of {len(models)}, {trial.name}. "
         if runner.finished:
-            return f"{stage}No cell is left to run."
+            return f"{stage}No test is left to run."
         if any(map(repeats_done, runner.cells())):
             self._notes[_RESUMED] = None
         seconds = runner.remaining_s()
         about = f"{math.ceil(seconds / 10) * 10} s" if seconds < 90 else f"{round(seconds / 60)} min"
         return (
-            f"{stage}{runnable} of {counted(len(works), 'cell')} can run, with "
+            f"{stage}{runnable} of {counted(len(works), 'test')} can run, with "
             f"{counted(self._profile.repeats, 'repeat')} each. Estimated time: about {about}."
         )
 

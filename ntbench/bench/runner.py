@@ -132,13 +132,13 @@ class Runner:
             for slot in self._slots[:: -1 if turn % 2 else 1]:
                 while self._repeats_left(slot) and repeats_done(slot.cell) <= turn and self._has_time(slot):
                     elapsed_s = time.perf_counter() - began_s
-                    self._rig.progress("All cells", elapsed_s, elapsed_s + self.remaining_s())
+                    self._rig.progress("All tests", elapsed_s, elapsed_s + self.remaining_s())
                     self._repeat(slot, turn)
                     save()
             self._spare_needless_rounds(turn + 1)
             if turn == 0:  # so that a run that is cut short shows no speed without its price
                 self._score(save)
-        self._rig.progress("All cells", 1, 1)
+        self._rig.progress("All tests", 1, 1)
         if any(map(self._repeats_left, self._slots)):
             raise OutOfTimeError
 

@@ -129,7 +129,7 @@ def _remarks(result: Result) -> Iterator[str]:
         yield f"{first}{others}\n  {text}"
     check = result.token_check
     if check.compared and not check.mismatches:
-        yield f"Tokens: {check.compared} cells were compared, and no source or placement changed any."
+        yield f"Tokens: {check.compared} tests were compared, and no source or placement changed any."
     yield from check.ties
 
 

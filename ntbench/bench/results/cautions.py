@@ -127,7 +127,7 @@ def _machine(seen: Disturbance) -> Iterator[str]:
     if seen.thermal_events:
         yield "CPU throttling: it slowed down because of heat. Improve its cooling."
     if seen.quota_events:
-        yield "CPU quota: the container's limit paused the cell. Raise the limit, or give fewer --threads."
+        yield "CPU quota: the container's limit paused the test. Raise the limit, or give fewer --threads."
 
 
 def _sensors(sample: Sample, recorder: Recorder) -> Iterator[str]:
