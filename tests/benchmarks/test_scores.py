@@ -1,6 +1,5 @@
-"""The drive workload at its full size. These need a quiet machine, 24 GB of disk and about 25 minutes."""
+"""The drive workload at its full size. These need a quiet machine, 31 GB of disk and about 30 minutes."""
 
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -11,37 +10,44 @@ from ntbench.bench.request import Request
 from ntbench.bench.results import cautions
 from ntbench.bench.workers import jobs
 from ntbench.bench.workers.pool import Workers
-from ntbench.bench.workloads import DRIVE, SYSTEM
-from ntbench.engine.models import open_model
-from ntbench.engine.planning import drive_ceiling
+from ntbench.bench.workloads import SYSTEM
 from tests.bench.frozen_bytes import sampled_copy
 
 
-@pytest.fixture
-def half_rate(models_folder, monkeypatch):
-    """Emulates a drive with half of this one's bandwidth, and returns that limit."""
-    with tempfile.TemporaryDirectory(dir=models_folder) as folder:
-        DRIVE.models[0].write(path := Path(folder, "probe.gguf"))
-        limit = statistics.median(drive_ceiling(open_model(path)) for _ in range(5)) / 2
-    monkeypatch.setenv("NTBENCH_TEST_READ_RATE", str(limit))
-    preload = ["tests.benchmarks.throttled", jobs.__name__]
-    monkeypatch.setattr(comparison, "Workers", lambda _, timeout_s: Workers(preload, timeout_s))
-    return limit
+def rates_of(folder, output):
+    """The drive's bandwidth at its best, and while the workload generates."""
+    cell = comparison.compare(Request(drives=(folder,), repeats=1), output).result.cells[0]
+    return (
+        cell.drive_ceiling_bytes_per_s,
+        cell.drive_bytes_per_token.measured * cell.decode_tokens_per_s.median,
+    )
 
 
-def test_a_disk_scores_the_same_twice_and_a_third_less_at_half_its_rate(models_folder, half_rate, target):
-    labels = {"first": "Folder A", "slow": "Half rate (emulated)", "second": "Folder B"}
+def test_a_disk_scores_the_same_twice_and_a_third_less_at_half_its_rate(
+    models_folder, tmp_path, monkeypatch, target
+):
+    peak, generating = rates_of(models_folder, tmp_path)
+    labels = {
+        "first": "Folder A",
+        f"held-to-{peak / 2:.0f}": "Half the peak rate (emulated)",
+        f"held-to-{generating / 2:.0f}": "Half the workload's rate (emulated)",
+        "second": "Folder B",
+    }
     for name in labels:
         (models_folder / name).mkdir(exist_ok=True)
+    preload = ["tests.benchmarks.throttled", jobs.__name__]
+    monkeypatch.setattr(comparison, "Workers", lambda _, timeout_s: Workers(preload, timeout_s))
     request = Request(drives=tuple(models_folder / name for name in labels), labels=tuple(labels.values()))
     result = comparison.compare(request, models_folder / "drive-scores").result
-    first, slow, second = result.scores
-    target("the limit, in GB/s", half_rate / 1e9)
+    first, *halved, second = result.scores
+    target("the peak rate, in GB/s", peak / 1e9)
+    target("the workload's rate, in GB/s", generating / 1e9)
     target("minutes for each drive", result.elapsed_s / 60 / len(labels), at_most=10)
     target("peak RSS, in GB", max(cell.peak_rss_bytes for cell in result.cells) / 1e9, at_most=6)
     target("the second score over the first", second.value / first.value, at_least=1 / 1.05, at_most=1.05)
-    target("half rate over the lower of them", slow.value / min(first.value, second.value), at_most=2 / 3)
-    assert [(score.reason, score.limit) for score in result.scores] == [(None, "drive")] * 3
+    for slow in halved:
+        target(f"{slow.label} over the lower", slow.value / min(first.value, second.value), at_most=2 / 3)
+    assert [(score.reason, score.limit) for score in result.scores] == [(None, "drive")] * len(labels)
 
 
 def test_a_model_in_ram_gets_no_valid_score(tmp_path):

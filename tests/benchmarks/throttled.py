@@ -1,6 +1,6 @@
-"""Loaded by a benchmark's workers: one that opens a model below `slow` reads as from a slower drive."""
+"""Loaded by a benchmark's workers: one that opens a model below `held-to-N` reads N bytes a second."""
 
-import os
+import re
 import threading
 import time
 
@@ -40,8 +40,8 @@ class Pace:
 
 
 def _open_throttled(file):
-    if "slow" in file.path.parts:
-        pace = Pace(float(os.environ["NTBENCH_TEST_READ_RATE"]))
+    if held := re.search(r"/held-to-(\d+)/", str(file.path)):
+        pace = Pace(int(held[1]))
         DirectSource.start = pace.paced(DirectReader.start)
         DirectSource.start_awaited = pace.paced(DirectReader.start_awaited)
     return _open(file)
