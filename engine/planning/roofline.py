@@ -19,7 +19,7 @@ _SUBLAYER_OVERHEAD_S = 5.5e-6
 # What a streamed dense model reaches of each stage's bandwidth, and the CPU's kernels of their speed while
 # uploads run beside them. From the 70B on an H200.
 _STREAM_EFFICIENCY = {"drive": 0.92, "link": 0.97}
-_CPU_BESIDE_UPLOADS = 0.76
+_CPU_BESIDE_UPLOADS = 0.87
 # With the CPU beside the GPU, Python launches each sublayer, and some pass activations back and forth.
 _HAND_OVER_S = 100e-6
 
