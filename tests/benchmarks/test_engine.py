@@ -82,7 +82,9 @@ def profile_cpu_offload(target, engine, bandwidths, tokens=4):
     began_s = offload.busy_s
     with pytest.MonkeyPatch.context() as patch:
         parts = {
-            "helping, and waiting for operands": (waits_s := time_calls(patch, ops.backend, "download_operand")),
+            "helping, and waiting for operands": (
+                waits_s := time_calls(patch, ops.backend, "download_operand")
+            ),
             "the whole token": time_calls(patch, engine.sequence, "extend"),
         }
         for _ in range(tokens):

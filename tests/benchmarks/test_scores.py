@@ -18,7 +18,7 @@ def rates_of(folder, output):
     """The drive's bandwidth at its best, and while the workload generates."""
     cell = comparison.compare(Request(drives=(folder,), repeats=1), output).result.cells[0]
     return (
-        cell.drive_ceiling_bytes_per_s,
+        cell.drive_ceiling_bytes_per_s.median,
         cell.drive_bytes_per_token.measured * cell.decode_tokens_per_s.median,
     )
 
