@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ntbench.engine.decoding import generate
+from ntbench.engine.decoding import generate, sampler
 from ntbench.engine.tokenizer.special import HARMONY_MARKS
 from ntbench.engine.tokenizer.vocabulary import BYTE_LETTERS, CHAT_TEMPLATE, PREFIX, TokenType
 from tests.models import tiny_model
@@ -64,7 +64,8 @@ def script(monkeypatch, tokenizer, *replies):
             tokens[:] = [*tokenizer.encode(waiting.pop(0)), tokenizer.eos_id]
         return tokens.pop(0)
 
-    monkeypatch.setattr(generate, "sample", sample)
+    for module in (generate, sampler):
+        monkeypatch.setattr(module, "sample", sample)
     return prompts
 
 

@@ -90,7 +90,7 @@ def test_a_client_that_leaves_the_queue_gives_up_its_place(server, monkeypatch):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_failure_of_the_engine_reaches_the_client_and_the_next_request_works(server, monkeypatch, streamed):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise NtbenchError("The drive is gone.")
 
     with monkeypatch.context() as patch, pytest.raises(openai.APIError, match="drive is gone"):

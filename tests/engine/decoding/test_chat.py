@@ -92,7 +92,7 @@ def test_a_later_turn_reads_only_what_is_new_and_answers_as_if_it_read_all(real,
         answer = flat(llm.passes(conversation.ask(first), 8))
         list(conversation.read([answer]))
         fed, extend = [], sequence.extend
-        monkeypatch.setattr(sequence, "extend", lambda ids: fed.append(len(ids)) or extend(ids))
+        monkeypatch.setattr(sequence, "extend", lambda ids, *rest: fed.append(len(ids)) or extend(ids, *rest))
         passes = list(llm.passes(conversation.ask(second), 8))
         reply = {"role": "assistant", "content": tokenizer.decode(answer)}
         whole = ChatFormat(tokenizer).prompt([user(first), reply, user(second)])
