@@ -102,10 +102,13 @@ class Sampling:
         return cls(**options, seed=randrange(2**31) if seed is None else seed)
 
     @property
+    def shifts_logits(self) -> bool:
+        return bool(self.logit_bias or self.presence_penalty or self.frequency_penalty)
+
+    @property
     def takes_the_largest(self) -> bool:
         """Whether the largest logit is always the draw, so that a shortlist is enough."""
-        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias
-        return not (self.temperature or shifts) and self.repeat_penalty == 1
+        return not (self.temperature or self.shifts_logits) and self.repeat_penalty == 1
 
     def __post_init__(self) -> None:
         for name, value, valid, wanted in (

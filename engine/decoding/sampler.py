@@ -50,7 +50,7 @@ def scores(
     """The logits after penalty, filters and noise. The largest is the draw."""
     if sampling.repeat_penalty != 1:
         logits = _penalised(logits, history[-PENALTY_WINDOW:], sampling.repeat_penalty, among)
-    if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
+    if sampling.shifts_logits:
         logits = _shifted(logits, history[sampling.prompt_tokens :], sampling, among)
     if not sampling.temperature:
         return logits
