@@ -44,8 +44,7 @@ def token_s(benchmark, engine, rounds):
     return benchmark.stats.stats.median
 
 
-def judge(target, engine, elapsed_s, at_least=0):
-    bandwidths = ceilings(engine.model)
+def judge_roofline(target, engine, elapsed_s, bandwidths, at_least):
     roofline = engine.plan.roofline(bandwidths)
     target("tokens/s", 1 / elapsed_s)
     target(
@@ -53,6 +52,11 @@ def judge(target, engine, elapsed_s, at_least=0):
         getattr(bandwidths, f"{roofline.bottleneck}_bytes_per_s") / 1e9,
     )
     target("share of the roofline", roofline.pass_s / elapsed_s, at_least=at_least)
+
+
+def judge(target, engine, elapsed_s, at_least=0):
+    bandwidths = ceilings(engine.model)
+    judge_roofline(target, engine, elapsed_s, bandwidths, at_least)
     predicted_s = predict_pass_s(engine.plan.traffic, len(engine.plan.sublayers), bandwidths)
     target("plan --measure over measured", elapsed_s / predicted_s, at_least=0.85, at_most=1.15)
 
@@ -101,12 +105,7 @@ def profile_cpu_offload(target, engine, bandwidths, tokens=4):
 def test_1b_resident(benchmark, target, synthetic):
     with open_engine(synthetic("1b", "q8_0"), Settings(backend="cuda")) as engine:
         elapsed_s = token_s(benchmark, engine, 200)
-        target("tokens/s", 1 / elapsed_s)
-        target(
-            "share of the roofline",
-            engine.plan.roofline(ceilings(engine.model)).pass_s / elapsed_s,
-            at_least=0.5,
-        )
+        judge_roofline(target, engine, elapsed_s, ceilings(engine.model), at_least=0.5)
 
 
 def test_8b_resident(benchmark, target, synthetic):
